@@ -71,9 +71,9 @@ fn exception(error: Error) -> PyErr {
         Error::BackPressure | Error::Interrupted => {
             BackPressureError::new_err(Error::BackPressure.to_string())
         }
-        // Any other thread is a daemon that is about to be stopped. This ends it with no traceback.
-        Error::Exiting if !exit::runs_on_this_thread() => PySystemExit::new_err(()),
-        Error::Closed | Error::Exiting => ClosedError::new_err(text),
+        // Native code has called `exit` under a live interpreter. This ends a thread quietly.
+        Error::Exiting => PySystemExit::new_err(()),
+        Error::Closed => ClosedError::new_err(text),
         Error::Capturing => CapturingError::new_err(text),
         Error::Detached => DetachedError::new_err(text),
         Error::Forked => ForkedError::new_err(text),

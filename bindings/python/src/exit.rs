@@ -1,5 +1,8 @@
 //! The interpreter's exit, with daemon threads inside the package.
 //!
+//! The library stays in service for as long as Python code can run: in threads that are joined, in
+//! exit handlers, and in the finalizers of what the modules hold.
+//!
 //! Before 3.14, a finalizing interpreter ends each thread that asks for the GIL with `pthread_exit`,
 //! which unwinds its stack. If that reaches a frame of pyo3's, the process aborts. Python code can
 //! run above such a frame in many ways: a method that we call, an argument's `__index__`, or the
@@ -9,23 +12,34 @@
 //! So each thread that calls the package gets a cancellation handler, which runs before anything is
 //! unwound, and parks the thread as 3.14 does.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
+use std::ptr;
 use std::sync::OnceLock;
 use std::thread::{self, ThreadId};
 
-use pyo3::prelude::*;
+type Question = unsafe extern "C" fn() -> c_int;
 
-/// The thread that runs the interpreter's exit handlers, once it has run ours.
-static EXITING_ON: OnceLock<ThreadId> = OnceLock::new();
+/// CPython's `Py_IsFinalizing`, which had another name before 3.13.
+static IS_FINALIZING: OnceLock<Question> = OnceLock::new();
+/// The thread that has finalized the interpreter.
+static ENDED_ON: OnceLock<ThreadId> = OnceLock::new();
 
-#[pyfunction]
-pub fn shut_down(py: Python<'_>) {
-    EXITING_ON.get_or_init(|| thread::current().id());
-    py.detach(gpu_tether::shut_down);
-}
-
-pub fn runs_on_this_thread() -> bool {
-    EXITING_ON.get() == Some(&thread::current().id())
+/// Has the use of GPUs end with the interpreter, and before any driver's exit handler runs (R12).
+pub fn register() {
+    extern "C" fn after_the_interpreter() {
+        ENDED_ON.get_or_init(|| thread::current().id());
+        gpu_tether::shut_down();
+    }
+    for name in [c"Py_IsFinalizing", c"_Py_IsFinalizing"] {
+        // SAFETY: null searches the whole process, and the function of either name is a `Question`.
+        let found: Option<Question> = unsafe { dlsym(ptr::null_mut(), name.as_ptr()) };
+        if let Some(ask) = found {
+            IS_FINALIZING.get_or_init(|| ask);
+        }
+    }
+    // SAFETY: an extension module is never unloaded. If the interpreter has no slot left, the core's
+    // own exit handler does the same a moment later.
+    unsafe { pyo3::ffi::Py_AtExit(Some(after_the_interpreter)) };
 }
 
 /// Gives this thread its handler, which it keeps. Every result and every size passes through here.
@@ -41,8 +55,9 @@ pub fn guard_thread() {
 /// Room for the C library's record of a handler: four words in glibc, and three in musl.
 type Record = [usize; 4];
 
-// The functions behind `pthread_cleanup_push` and `pthread_cleanup_pop`, which are macros.
 unsafe extern "C" {
+    fn dlsym(library: *mut c_void, name: *const c_char) -> Option<Question>;
+    // The functions behind `pthread_cleanup_push` and `pthread_cleanup_pop`, which are macros.
     fn _pthread_cleanup_push(record: *mut Record, run: extern "C" fn(*mut c_void), _: *mut c_void);
     fn _pthread_cleanup_pop(record: *mut Record, execute: c_int);
 }
@@ -55,7 +70,7 @@ impl Handler {
     fn push() -> Self {
         let record = Box::into_raw(Box::default());
         // SAFETY: the record is large enough, and stays where it is until it has been popped.
-        unsafe { _pthread_cleanup_push(record, park_if_exiting, std::ptr::null_mut()) };
+        unsafe { _pthread_cleanup_push(record, park_if_exiting, ptr::null_mut()) };
         Self(record)
     }
 }
@@ -73,7 +88,9 @@ impl Drop for Handler {
 
 /// At any other time, `pthread_exit` is how some versions end a thread that has finished.
 extern "C" fn park_if_exiting(_: *mut c_void) {
-    while EXITING_ON.get().is_some() && !runs_on_this_thread() {
+    // SAFETY: any thread may ask this at any time.
+    let is_finalizing = || IS_FINALIZING.get().is_some_and(|ask| unsafe { ask() } != 0);
+    while is_finalizing() && ENDED_ON.get() != Some(&thread::current().id()) {
         thread::park();
     }
 }

@@ -46,6 +46,7 @@ fn unless_cut_short<T>(outcome: gpu_tether::Result<T>) -> PyResult<Option<T>> {
 /// The native half of `gpu_tether`. Import the package instead.
 #[pymodule(gil_used = false)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    exit::register();
     error::import_exceptions(module.py());
     frameworks::register(module.py())?;
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
@@ -63,7 +64,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<submission::Submission>()?;
     module.add_class::<testing::Gate>()?;
     module.add_function(wrap_pyfunction!(context::devices, module)?)?;
-    module.add_function(wrap_pyfunction!(exit::shut_down, module)?)?;
     module.add_function(wrap_pyfunction!(dlpack::consume_capsule, module)?)?;
     module.add_function(wrap_pyfunction!(dlpack::make_capsule, module)?)?;
     module.add_function(wrap_pyfunction!(kept::due_descriptor, module)?)?;

@@ -45,7 +45,15 @@ def test_the_gil_is_on_only_where_the_build_has_one():
 
 def test_exit_is_quiet_with_work_held_and_threads_inside(backend, child):
     done = child("exiting.py", backend)
-    assert (done.stdout.split(), done.stderr, done.returncode) == (["usable", "refused"], "", 0)
+    assert (done.stdout.split(), done.stderr, done.returncode) == (["usable"], "", 0)
+
+
+@pytest.mark.parametrize("first", ["main", "thread", "handler", "global"])
+def test_the_gpu_serves_python_code_to_the_last(backend, child, first):
+    done = child("last_words.py", backend, first)
+    stages = ["main", "thread", "finalize", "handler", "global"]
+    assert (done.stdout.split(), done.stderr) == (stages[stages.index(first) :], "")
+    assert done.returncode == 0
 
 
 @pytest.mark.parametrize("way", ["index", "path", "collection", "early-collection"])

@@ -9,7 +9,6 @@ Dropping any object here is free: it never blocks and never lets go of the GIL. 
 whether it may block. One that does lets go of the GIL, and its waits answer Ctrl-C.
 """
 
-import atexit
 import importlib
 from types import ModuleType
 
@@ -83,7 +82,3 @@ def __getattr__(name: str) -> ModuleType:
     if name in ("cupy", "pyopencl", "torch"):
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-# Handlers run newest first, so those registered after this import can still use the GPU.
-atexit.register(_native.shut_down)

@@ -95,7 +95,7 @@ class DetachedError(Error):
 
 
 class ClosedError(Error):
-    """The context has been closed, or the interpreter is exiting."""
+    """The context has been closed."""
 
 
 class ForkedError(Error):

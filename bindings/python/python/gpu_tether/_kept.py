@@ -1,5 +1,7 @@
 """Gives back the objects that were kept for pending work, on a thread that Python owns."""
 
+import _thread
+import contextlib
 import gc
 import select
 import threading
@@ -9,8 +11,9 @@ from collections import deque
 
 from . import _native
 
-# Taken once and never waited for, so that a finalizer may keep an object at any moment.
-_started = threading.Lock()
+_is_started = False
+# A race or Ctrl-C may start a second thread, which finds this taken.
+_serving = threading.Lock()
 _dropping = threading.RLock()
 # Seconds for which a blocked thread may delay an object that it made.
 _GRACE = 0.1
@@ -37,17 +40,19 @@ def owner(value: object) -> object:
 
 
 def _start() -> None:
-    if not _started.acquire(blocking=False):
-        return
-    try:
-        arguments = (_native.due_descriptor(),)
-        threading.Thread(target=_serve, args=arguments, name="gpu_tether", daemon=True).start()
-    except Exception:
-        _started.release()
-        raise
+    """Takes no lock, and does not wait for the thread, which never runs in a finalizing process."""
+    global _is_started
+    if not _is_started:
+        # From 3.12 on, an exiting interpreter refuses. Otherwise the next call tries again.
+        with contextlib.suppress(RuntimeError):
+            _thread.start_new_thread(_serve, (_native.due_descriptor(),))
+            _is_started = True
 
 
 def _serve(descriptor: int) -> None:
+    if not _serving.acquire(blocking=False):
+        return
+    threading.current_thread().name = "gpu_tether"
     poll = select.poll()
     poll.register(descriptor, select.POLLIN)
     # With no GIL, an object's last reference may be passed on to the thread that made it, which

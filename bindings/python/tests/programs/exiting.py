@@ -4,17 +4,7 @@ import atexit
 import sys
 import threading
 
-
-@atexit.register
-def after_the_package_has_shut_down():
-    try:
-        queue.alloc(1)
-    except gpu_tether.ClosedError:
-        print("refused")
-
-
-import gpu_tether  # noqa: E402
-import rig  # noqa: E402
+import rig
 
 context = rig.open_context(sys.argv[1], budget=1 << 24)
 queue, other = context.queue(), context.queue()

@@ -76,13 +76,13 @@ def device_failure():
 
 def after_exit(tensors):
     tensors.clear()
-    assert "exiting" in failure_of(torch.Tensor, MIB)
+    assert torch.Tensor(MIB).address
     print("exit")
 
 
 if __name__ == "__main__":
     torch.load(sys.argv[1])
-    # This handler is older than the package's, so it runs later.
+    # This handler is older than any that the package could register.
     atexit.register(after_exit, kept := [])
     import gpu_tether
 
