@@ -52,6 +52,7 @@ pub(crate) struct Shared {
     pub(crate) reaper: Arc<Bell>,
     pub(crate) collector: Mutex<Collector>,
     pub(crate) pressure: AtomicBool,
+    pub(crate) signs: Mutex<crate::retry::Signs>,
     pub(crate) counters: Counters,
     pub(crate) diagnostics: Diagnostics,
 }
@@ -143,6 +144,7 @@ impl Shared {
                 rounds_done: 0,
             }),
             pressure: AtomicBool::new(false),
+            signs: Mutex::default(),
             counters: Counters::default(),
             diagnostics,
             info,

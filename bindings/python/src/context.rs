@@ -152,10 +152,6 @@ impl Context {
         py.detach(|| self.0.history()).map(History).raise()
     }
 
-    fn take_pressure(&self) -> bool {
-        self.0.take_pressure()
-    }
-
     fn trim(&self, py: Python<'_>, seconds: f64) -> PyResult<bool> {
         Ok(unless_cut_short(py.detach(|| self.0.trim(slice(seconds))))?.is_some())
     }

@@ -16,6 +16,7 @@ mod kept;
 mod kernel;
 mod loan;
 mod queue;
+mod retry;
 mod submission;
 mod testing;
 
@@ -61,6 +62,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<kernel::Module>()?;
     module.add_class::<loan::Loan>()?;
     module.add_class::<queue::Queue>()?;
+    module.add_class::<retry::Retry>()?;
+    module.add_class::<retry::Step>()?;
     module.add_class::<submission::Submission>()?;
     module.add_class::<testing::Gate>()?;
     module.add_function(wrap_pyfunction!(context::devices, module)?)?;

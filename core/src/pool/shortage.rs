@@ -12,15 +12,13 @@ use crate::diagnostics::{LARGEST, Subject};
 use crate::lane::Lane;
 use crate::maintenance::{Scope, Ticket};
 use crate::marks::{Points, add_point};
+use crate::retry::COLLECT_ROUNDS;
 use crate::shared::Shared;
 use crate::sync::atomic::Ordering::Relaxed;
 use crate::sync::{self, thread};
 use crate::wait::Waiting;
 use crate::{Context, Error, MemoryStats, Result, Shortage};
 
-/// How often the collect hook runs for one allocation. Some collectors need a second round to run
-/// finalizers, and a third to free what those let go.
-const COLLECT_ROUNDS: u32 = 3;
 /// A queue or a reaper that gets nowhere in this many pauses, about a tenth of a second, is not worth
 /// waiting for if there is another way. Pauses and not time, which a busy host would use up.
 const STANDSTILL: u32 = if sync::MODELLED { 2 } else { 200 };

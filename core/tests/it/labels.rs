@@ -3,7 +3,7 @@
 use std::thread;
 
 use gpu_tether::backend::{DriverError, Info, MemoryInfo, Scheme, Severity, check_process};
-use gpu_tether::{Cancel, Context, Error, Owner, Ownership, Refused, Release, Wait};
+use gpu_tether::{Cancel, Cause, Context, Error, Owner, Ownership, Refused, Release, Retry, Wait};
 use gpu_tether_mock::{Call, ForeignQueue, Mock, hold};
 
 use crate::support::labels::{self, FINALIZER_SAFE, MAY_BLOCK, NON_BLOCKING};
@@ -122,6 +122,9 @@ fn non_blocking_functions_return_while_work_is_held_and_the_reaper_is_stuck() {
                 "Queue::record_use_unordered" => adopted.record_use_unordered(&buffer)?,
                 "Queue::is_capturing" => adopted.is_capturing()?,
                 "Capture::side_queue" => bench.info().graphs.then(|| queue.capture(|it| it.side_queue()).unwrap()),
+                "Retry::new" => Retry::new(None),
+                "Retry::step" => Retry::new(None).step(bench, Cause::Pressure),
+                "Retry::found_garbage" => Retry::new(None).found_garbage(),
                 "Refused::new" => Refused::new(Error::Closed, ()),
                 "Context::stats" => bench.stats()?,
                 "Context::snapshot" => assert_eq!(bench.snapshot()?.stalls[0].call, "release"),

@@ -30,6 +30,7 @@ mod reentry;
 mod refused_fences;
 mod release;
 mod replays;
+mod retry;
 mod reuse;
 mod shortage;
 mod system;

@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 from os import PathLike
-from typing import Any, SupportsIndex, TypeAlias, final
+from typing import Any, ClassVar, SupportsIndex, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,11 +46,27 @@ class Context:
     def stats(self) -> tuple[list[int], list[int], list[int]]: ...
     def snapshot(self) -> tuple[list[_Stall], list[_Holder], str]: ...
     def history(self) -> History: ...
-    def take_pressure(self) -> bool: ...
     def trim(self, seconds: float) -> bool: ...
     def close(
         self, seconds: float
     ) -> tuple[int, int, int, int, int, list[_Holder], bool] | None: ...
+
+@final
+class Step:
+    STOP: ClassVar[Step]
+    YIELD: ClassVar[Step]
+    COLLECT_YOUNG: ClassVar[Step]
+    COLLECT_ALL: ClassVar[Step]
+
+@final
+class Retry:
+    def __new__(cls, context: Context, seconds: float) -> Retry: ...
+    def under_pressure(self) -> Step: ...
+    def while_pending(self) -> Step: ...
+    def when_short(
+        self, requested_bytes: int, limit_bytes: int, waiting_can_help: bool
+    ) -> Step: ...
+    def found_garbage(self) -> None: ...
 
 @final
 class History:

@@ -1,7 +1,8 @@
 """Long waits out of short native ones, and garbage collection when memory is short (R8, R9).
 
 A native call waits for one slice at most. Between two of them the interpreter runs its signal
-handlers, and a collection runs finalizers while this thread is outside the library.
+handlers, and a collection runs finalizers while this thread is outside the library. The core's
+`Retry` says when to repeat and when to collect.
 """
 
 import gc
@@ -13,15 +14,9 @@ from typing import Any, TypeVar
 
 from . import _kept, _native
 from ._errors import BackPressureError, OutOfMemoryError
+from ._native import Step
 
 T = TypeVar("T")
-
-# A finalizer can let go of more garbage, which only a later round finds.
-_EMPTY_ROUNDS = 3
-# Other threads can take what a round frees, and make more garbage for ever.
-_MOST_ROUNDS = 24
-# Early collections take about a tenth of the time at most.
-_REST_PER_COLLECTION = 9
 
 # `gc.collect` does nothing while another thread is in it, so threads that are short take turns.
 _collecting = threading.RLock()
@@ -50,47 +45,43 @@ class Patience:
     def __init__(self, context: _native.Context, wait_limit: float | None) -> None:
         self._context = context
         self._limit = seconds(wait_limit)
-        self._next_early = 0.0
 
     def call(self, attempt: Callable[..., T], *arguments: Any) -> T:
         """Repeats a native call that changes nothing when it finds no room."""
-        deadline = monotonic() + self._limit
-        rounds = empty_rounds = slices = 0
+        retry = None
         while True:
             try:
                 return attempt(*arguments)
-            except BackPressureError:
-                if monotonic() >= deadline:
-                    raise
-            except OutOfMemoryError as error:
-                if error.requested_bytes > error.memory.limit_bytes:
-                    raise
-                if error.waiting_can_help and monotonic() < deadline:
-                    slices += 1
-                    if slices <= _EMPTY_ROUNDS:
-                        self._collect()
-                elif empty_rounds == _EMPTY_ROUNDS or rounds == _MOST_ROUNDS:
-                    raise
+            except (BackPressureError, OutOfMemoryError) as error:
+                retry = retry or _native.Retry(self._context, self._limit)
+                if isinstance(error, OutOfMemoryError):
+                    limit = error.memory.limit_bytes
+                    step = retry.when_short(error.requested_bytes, limit, error.waiting_can_help)
                 else:
-                    rounds += 1
-                    empty_rounds = 0 if self._collect() else empty_rounds + 1
+                    step = retry.while_pending()
+                if step == Step.STOP:
+                    raise
+            if step != Step.YIELD and _collect(step):
+                retry.found_garbage()
 
     def collect_early(self) -> None:
         """Answers the pool's sign that live buffers are near the limit."""
-        start = monotonic()
-        if gc.isenabled() and start >= self._next_early:
-            gc.collect()
-            end = monotonic()
-            self._next_early = end + _REST_PER_COLLECTION * (end - start)
+        retry = _native.Retry(self._context, self._limit)
+        while (step := retry.under_pressure()) != Step.STOP and gc.isenabled():
+            _collect(step)
 
-    def _collect(self) -> bool:
-        """Returns whether there was any garbage, or another thread was collecting it."""
-        _kept.give_back()
+
+def _collect(step: Step) -> bool:
+    """Returns whether there was any garbage, or another thread was collecting it."""
+    _kept.give_back()
+    try:
+        # That thread's finalizers may want a lock that this one holds, so the wait is short.
         if not _collecting.acquire(timeout=0.1):
             return True
-        try:
-            found = gc.collect()
-        finally:
+        return gc.collect(2 if step == Step.COLLECT_ALL else 1) > 0
+    finally:
+        # One call with nothing before it, so that Ctrl-C can never leave the lock held.
+        try:  # noqa: SIM105
             _collecting.release()
-        self._context.take_pressure()
-        return found > 0
+        except RuntimeError:
+            pass
