@@ -7,7 +7,7 @@
  *
  * Handles. Each has one `void gt_..._release(void *)`, which is finalizer-safe, ignores null, and may
  * be called on any thread, in any order, but once, and not while another call is using that handle.
- * Any thread may use any handle, several at a time, except that a submission is for one at a time.
+ * Any thread may use any handle, several at a time, but a submission or a retry is for one at a time.
  *
  * Errors. A function that can fail returns GT_OK or another status. If `error` is not null, a failure
  * also stores details there, which the caller releases. Nothing is kept per thread. Other outputs are
@@ -32,7 +32,7 @@
 /**
  * Rises when functions or fields are added. Nothing is ever changed or removed.
  */
-#define GT_ABI_VERSION 3
+#define GT_ABI_VERSION 4
 
 /**
  * As a device's number: the first GPU, or else the first device.
@@ -169,6 +169,11 @@ typedef struct gt_owner gt_owner;
 typedef struct gt_queue gt_queue;
 
 /**
+ * The course of one call that found no room, or that left memory under pressure.
+ */
+typedef struct gt_retry gt_retry;
+
+/**
  * What was in progress at one moment, and who held the memory.
  */
 typedef struct gt_snapshot gt_snapshot;
@@ -229,7 +234,7 @@ typedef struct gt_options {
   /**
    * Collects garbage before an allocation fails: up to three rounds, on the allocating thread,
    * with nothing locked. It may call this library, and must return. A runtime that cannot be
-   * called back uses gt_queue_try_alloc instead.
+   * called back uses gt_retry_step instead.
    */
   void (*collect)(void *data, uint32_t round);
   /**
@@ -374,6 +379,12 @@ typedef struct gt_argument {
 typedef uint32_t gt_access;
 
 /**
+ * What a runtime does next. After all but GT_STEP_STOP it repeats the call that failed, or under
+ * pressure asks again.
+ */
+typedef uint32_t gt_step;
+
+/**
  * A context's deferred work, and its counts so far.
  */
 typedef struct gt_stats {
@@ -407,6 +418,14 @@ typedef struct gt_stats {
    */
   size_t queues_awaiting_fence;
 } gt_stats;
+
+/**
+ * A handle or null, and the library's function that releases it, inside an object of a runtime.
+ */
+typedef struct gt_slot {
+  void *handle;
+  void (*release)(void *handle);
+} gt_slot;
 
 /**
  * The caller will destroy the object. On OpenCL the library retains it, so that may be at any time.
@@ -559,6 +578,26 @@ typedef struct gt_stats {
 #define GT_DETACHED 24
 
 /**
+ * Return the call's result or its error.
+ */
+#define GT_STEP_STOP 0
+
+/**
+ * Let signal handlers and other tasks run.
+ */
+#define GT_STEP_YIELD 1
+
+/**
+ * Collect the young generation, and release what was found.
+ */
+#define GT_STEP_COLLECT_YOUNG 2
+
+/**
+ * Collect everything, and release what was found.
+ */
+#define GT_STEP_COLLECT_ALL 3
+
+/**
  * The buffer is only read.
  */
 #define GT_READ 1
@@ -706,7 +745,7 @@ gt_status gt_context_check(const struct gt_context *context, struct gt_error **e
 
 /**
  * Finalizer-safe. Whether live buffers have been found near the limit since the last call. A
- * runtime that collects garbage asks after allocating, and collects if so.
+ * runtime that collects garbage asks after allocating, and if so does as gt_retry_step says.
  */
 bool gt_context_take_pressure(const struct gt_context *context);
 
@@ -1127,6 +1166,33 @@ gt_status gt_mock_hold(const struct gt_queue *queue,
  * Non-blocking. Lets the held work finish, and ends the gate.
  */
 gt_status gt_mock_open(struct gt_gate *gate, struct gt_error **error);
+
+/**
+ * Non-blocking. For a call in this context that has failed, or after gt_context_take_pressure. The call
+ * may wait for `wait_limit_ns` from its first step, or if that is negative without limit.
+ */
+gt_status gt_retry_new(const struct gt_context *context,
+                       int64_t wait_limit_ns,
+                       struct gt_retry **retry,
+                       struct gt_error **error);
+
+/**
+ * Non-blocking. What to do after `failure`, which stays yours. Pass null for that after an allocation
+ * that succeeded, if gt_context_take_pressure was true. A null `retry` gets GT_STEP_STOP.
+ */
+gt_step gt_retry_step(struct gt_retry *retry,
+                      const struct gt_error *failure);
+
+/**
+ * Finalizer-safe. Releases a `gt_retry`.
+ */
+void gt_retry_release(void *retry);
+
+/**
+ * Finalizer-safe. Releases the handle in a `gt_slot`, for a collector that passes the object and not
+ * its field. It leaves null there, atomically, so it may be called again and by several threads.
+ */
+void gt_slot_release(void *slot);
 
 /**
  * Non-blocking. Takes stock at one moment, counting every release so far. Any output may be null.

@@ -52,7 +52,7 @@ pub struct gt_options {
     pub pressure_threshold: f64,
     /// Collects garbage before an allocation fails: up to three rounds, on the allocating thread,
     /// with nothing locked. It may call this library, and must return. A runtime that cannot be
-    /// called back uses gt_queue_try_alloc instead.
+    /// called back uses gt_retry_step instead.
     pub collect: Option<unsafe extern "C" fn(data: *mut c_void, round: u32)>,
     /// Passed to `collect`, and valid for as long as any thread allocates.
     pub collect_data: *mut c_void,
@@ -276,7 +276,7 @@ pub unsafe extern "C" fn gt_context_check(
 }
 
 /// Finalizer-safe. Whether live buffers have been found near the limit since the last call. A
-/// runtime that collects garbage asks after allocating, and collects if so.
+/// runtime that collects garbage asks after allocating, and if so does as gt_retry_step says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gt_context_take_pressure(context: *const gt_context) -> bool {
     // SAFETY: the header's conventions.

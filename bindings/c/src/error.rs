@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::ffi::{CString, c_char, c_void};
 
-use gpu_tether::Error;
+use gpu_tether::{Cause, Error};
 
 use crate::boundary::{Growing, export, given, invalid, release};
 use crate::stats::gt_memory_stats;
@@ -137,6 +137,13 @@ impl gt_error {
         Self {
             failure,
             message: CString::new(message.replace('\0', " ")).unwrap_or_default(),
+        }
+    }
+
+    pub(crate) fn cause(&self) -> Cause {
+        match &self.failure {
+            Failure::Library(error) => error.into(),
+            _ => Cause::Other,
         }
     }
 }

@@ -15,13 +15,14 @@ mod event;
 mod kernel;
 mod owner;
 mod queue;
+mod retry;
 mod stats;
 mod submission;
 #[cfg(test)]
 mod tests;
 
 /// Rises when functions or fields are added. Nothing is ever changed or removed.
-pub const GT_ABI_VERSION: u32 = 3;
+pub const GT_ABI_VERSION: u32 = 4;
 
 /// Finalizer-safe. The GT_ABI_VERSION of the library, which must be at least that of the header.
 #[unsafe(no_mangle)]

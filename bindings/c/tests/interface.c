@@ -280,6 +280,44 @@ static void collect_in_the_second_round(void *garbage, uint32_t round) {
     }
 }
 
+static void a_retry_says_when_to_collect_and_a_slot_is_released_once(void) {
+    const gt_options options = {.size = sizeof options, .budget = 10 * MIB};
+    start(&options);
+    gt_slot garbage = {filled(8 * MIB, 'a'), gt_buffer_release}, retry = {NULL, gt_retry_release};
+    gt_retry *made;
+    gt_buffer *buffer;
+    gt_error *error;
+    EXPECT(gt_retry_new(NULL, FOREVER, &made, NULL) == GT_NULL);
+    EXPECT(gt_retry_step(NULL, NULL) == GT_STEP_STOP);
+
+    EXPECT(gt_context_take_pressure(context));
+    OK(gt_retry_new(context, FOREVER, &made, NULL));
+    EXPECT(gt_retry_step(made, NULL) == GT_STEP_COLLECT_YOUNG);
+    EXPECT(gt_retry_step(made, NULL) == GT_STEP_COLLECT_ALL);
+    EXPECT(gt_retry_step(made, NULL) == GT_STEP_STOP);
+    gt_retry_release(made);
+
+    OK(gt_retry_new(context, FOREVER, &made, NULL));
+    retry.handle = made;
+    EXPECT(gt_queue_alloc(queue, 6 * MIB, NULL, &error) == GT_NULL);
+    EXPECT(gt_retry_step(made, error) == GT_STEP_STOP);
+    gt_error_release(error);
+    const gt_step steps[] = {GT_STEP_COLLECT_YOUNG, GT_STEP_COLLECT_ALL, GT_STEP_COLLECT_ALL,
+                             GT_STEP_COLLECT_ALL, GT_STEP_STOP};
+    for (size_t i = 0; i < sizeof steps / sizeof *steps; i++) {
+        EXPECT(gt_queue_alloc(queue, 6 * MIB, &buffer, &error) == GT_OUT_OF_MEMORY);
+        EXPECT(gt_retry_step(made, error) == steps[i]);
+        gt_error_release(error);
+    }
+
+    gt_slot *slots[] = {&garbage, &retry, &garbage, NULL, &(gt_slot){0}};
+    for (size_t i = 0; i < sizeof slots / sizeof *slots; i++) {
+        gt_slot_release(slots[i]);
+    }
+    EXPECT(!garbage.handle && memory().live_buffers == 0);
+    finish();
+}
+
 static void a_shortage_collects_and_then_gives_the_breakdown(void) {
     gt_buffer *garbage, *buffer, *none;
     const gt_options options = {.size = sizeof options,
@@ -673,6 +711,7 @@ int main(int argc, char **argv) {
            FAILS(a_wait_ends_by_deadline_signal_cancel_or_descriptor_and_can_be_repeated) +
            FAILS(tokens_and_callbacks_come_back_once_after_the_work) +
            FAILS(a_shortage_collects_and_then_gives_the_breakdown) +
+           FAILS(a_retry_says_when_to_collect_and_a_slot_is_released_once) +
            FAILS(labels_and_sites_name_the_holders_in_a_shortage_and_a_snapshot) +
            FAILS(a_stalled_wait_is_reported_once_on_stderr) +
            FAILS(options_overrule_the_environment) +
