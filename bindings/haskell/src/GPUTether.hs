@@ -37,5 +37,5 @@ withGPUTether :: IO a -> IO a
 withGPUTether program = do
   unless rtsSupportsBoundThreads $ fail "gpu-tether needs a program that is linked with -threaded"
   version <- gt_abi_version
-  when (version < 2) $ fail "libgpu_tether is too old for this package"
+  when (version < gtAbiVersion) $ fail "libgpu_tether is too old for this package"
   program `finally` gt_shut_down

@@ -92,6 +92,7 @@ badInputThrows backend = do
   count <- length <$> devices backend
   expectStatus Invalid (newContext "abacus" defaultOptions)
   expectStatus Invalid (newContext backend defaultOptions {budget = Just (-1)})
+  expectStatus Invalid (newContext backend defaultOptions {waitLimit = 0 / 0})
   expectStatus Unavailable (newContext backend defaultOptions {device = Just count})
   [queue, stranger] <- replicateM 2 (queueOn backend defaultOptions)
   [buffer, longer] <- mapM (upload queue) [[1], [1, 2 :: Int32]]

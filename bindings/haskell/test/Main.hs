@@ -14,7 +14,9 @@ import System.Process
 import System.Timeout (timeout)
 
 import GPUTether
+import Header
 import Interface
+import Lifetimes
 import Reports
 import Support
 
@@ -23,6 +25,8 @@ data Scenario = Scenario {right :: IO (), twin :: Maybe (IO ())}
 scenarios :: [String] -> [(String, Scenario)]
 scenarios backends =
   [ ("the interface, and garbage worth 100 budgets", Scenario (interface backends) Nothing)
+  , ("constants and structures match the header", Scenario matchesTheHeader Nothing)
+  , ("handles end under finalizers, calls and exceptions", Scenario (lifetimes backends) Nothing)
   , ("exit leaves work pending", Scenario (mapM_ leaveWorkPending backends) Nothing)
   , ("F4: a computation runs inside another", beside nestedWork)
   , ("F4: a wait stops no other thread", beside waitBesideCollection)

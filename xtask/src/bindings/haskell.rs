@@ -42,7 +42,9 @@ pub fn test(suite: &mut Suite) -> Result<()> {
         suite.relay(ghc)?;
     }
 
-    suite.relay(Command::new(built.join("scenarios")))?;
+    let mut scenarios = Command::new(built.join("scenarios"));
+    scenarios.env("CPATH", prefix.join("include"));
+    suite.relay(scenarios)?;
     if workspace::is_absent(&workspace::build_runner()?, "opencl")? {
         return suite.skip("opencl", "there is no device for the Haskell example");
     }

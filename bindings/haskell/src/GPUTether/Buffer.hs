@@ -6,7 +6,7 @@ module GPUTether.Buffer
   , upload, uploadFrom, download, startDownload, copy, fill
   ) where
 
-import Control.Exception (bracket, catch, throwIO)
+import Control.Exception (bracket)
 import Control.Monad (when)
 import Foreign
 
@@ -31,36 +31,31 @@ instance Resource (Buffer memory a) where
   type Native (Buffer memory a) = BufferT
   handleOf = bufferHandle
 
-allocWith :: forall memory a. Storable a => Queue -> Int -> (Ptr QueueT -> Int -> IO (Handle BufferT)) -> IO (Buffer memory a)
+allocWith
+  :: forall memory a. Storable a => Queue -> Int -> (Ptr QueueT -> Int -> Ptr (Ptr BufferT) -> Call) -> IO (Buffer memory a)
 allocWith queue count obtain = do
   let bytes = toInteger count * toInteger (sizeOf (undefined :: a))
   when (count < 0 || bytes > toInteger (maxBound :: Int)) $
     refuse Invalid ("a buffer cannot have " ++ show count ++ " elements")
-  handle <- using queue (`obtain` fromInteger bytes)
-  relievePressure (queueContext queue)
+  handle <- using queue $ \it -> create bufferFinalizer (obtain it (fromInteger bytes))
+  relievePressure queue
   pure (Buffer count (fromInteger bytes) handle)
 
 -- | Allocates this many elements, with unspecified contents, collecting garbage if need be.
 alloc :: Storable a => Queue -> Int -> IO (Buffer 'Device a)
-alloc queue count = allocWith queue count $ \it bytes ->
-  create bufferFinalizer (gt_queue_try_alloc it bytes) `catch` \failure -> do
-    case errorStatus failure of
-      OutOfMemory -> collectYoung
-      BackPressure -> pure ()
-      _ -> throwIO failure
-    patiently (queueContext queue) (create bufferFinalizer (gt_queue_alloc it bytes))
+alloc queue count = allocWith queue count $ \it bytes out ->
+  patientlyAfter (gt_queue_try_alloc it bytes out) queue (gt_queue_alloc it bytes out)
 
 -- | As 'alloc', in host memory that the device can copy to and from.
 allocPinned :: Storable a => Queue -> Int -> IO (Buffer 'Pinned a)
-allocPinned queue count = allocWith queue count $ \it bytes ->
-  patiently (queueContext queue) (create bufferFinalizer (gt_queue_alloc_pinned it bytes))
+allocPinned queue count = allocWith queue count $ \it bytes -> patiently queue . gt_queue_alloc_pinned it bytes
 
 data Access = ReadOnly | ReadWrite
   deriving (Eq, Show)
 
 accessCode :: Access -> Word32
-accessCode ReadOnly = 1
-accessCode ReadWrite = 2
+accessCode ReadOnly = gtRead
+accessCode ReadWrite = gtWrite
 
 -- | Waits for the conflicting uses of a pinned buffer, then lends its memory to an action, which
 -- must submit no conflicting use.

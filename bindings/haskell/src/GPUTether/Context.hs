@@ -4,12 +4,12 @@
 module GPUTether.Context
   ( devices, Context (..), Options (..), defaultOptions, newContext, contextName, rawContext
   , Queue (..), newQueue, Stats (..), stats, trim, CloseReport (..), closeContext
-  , sliceNs, inSlices, refuse
+  , sliceNs, inSlices
   ) where
 
 import Control.Concurrent.MVar (MVar, newMVar)
 import Control.Exception (allowInterrupt, throwIO, try)
-import Control.Monad (when, (>=>))
+import Control.Monad (unless, when, (>=>))
 import Data.Maybe (catMaybes, fromMaybe)
 import Foreign
 
@@ -27,10 +27,6 @@ inSlices call = try call >>= either again pure
     again failure
       | errorStatus failure `elem` [TimedOut, Interrupted] = allowInterrupt >> inSlices call
       | otherwise = throwIO failure
-
--- | Throws for bad input that never reaches the library.
-refuse :: Status -> String -> IO a
-refuse status message = throwIO (TetherError status message 0 Nothing False)
 
 -- | The names of the devices of @cuda@, @opencl@, @mock@ or @mock-segments@.
 devices :: String -> IO [String]
@@ -70,13 +66,18 @@ newContext :: String -> Options -> IO Context
 newContext backend options = do
   let counts = map ($ options) [budget, pinnedBudget, maxPendingSubmissions]
       count field = fromMaybe 0 (field options)
-      fields = [count budget, count pinnedBudget, fromIntegral sliceNs, 0, 0, count maxPendingSubmissions]
+      fields =
+        [ ("budget", count budget), ("host_budget", count pinnedBudget), ("wait_limit_ns", fromIntegral sliceNs)
+        , ("max_pending_submissions", count maxPendingSubmissions)
+        ]
   when (any (<= 0) (catMaybes counts)) $ refuse Invalid "budgets and limits must be positive"
+  unless (waitLimit options >= 0) $ refuse Invalid "a time limit must be zero or more seconds"
   number <- case device options of
-    Nothing -> pure (-1)
+    Nothing -> pure gtDefaultDevice
     Just index | index >= 0, Just number <- toIntegralSized index -> pure number
     Just index -> refuse Invalid ("there is no device " ++ show index)
-  handle <- withText backend $ \name -> withFields fields $ create contextFinalizer . gt_context_new name number
+  handle <- withText backend $ \name -> withStruct optionsLayout fields $
+    create contextFinalizer . gt_context_new name number
   Context handle options <$> newMVar ()
 
 contextName :: Context -> IO String
@@ -94,11 +95,13 @@ data Stats = Stats
   deriving (Eq, Show)
 
 stats :: Context -> IO Stats
-stats context = withStruct 10 $ \onDevice -> withStruct 10 $ \pinned -> withStruct 7 $ \rest -> do
-  using context $ \it -> check (gt_context_stats it onDevice pinned rest)
-  let at = peekElemOff rest
-  Stats <$> peekMemoryStats onDevice <*> peekMemoryStats pinned
-    <*> at 1 <*> at 2 <*> at 3 <*> at 4 <*> at 5 <*> at 6 <*> at 7
+stats context =
+  withStruct memoryLayout [] $ \onDevice -> withStruct memoryLayout [] $ \pinned -> withStruct statsLayout [] $ \rest -> do
+    using context $ \it -> check (gt_context_stats it onDevice pinned rest)
+    let at = peekField statsLayout rest
+    Stats <$> peekMemoryStats onDevice <*> peekMemoryStats pinned
+      <*> at "pending_submissions" <*> at "awaiting_trim" <*> at "awaiting_owner" <*> at "driver_memory_calls"
+      <*> at "host_waits" <*> at "failed_releases" <*> at "queues_awaiting_fence"
 
 -- | Gives free memory back to the driver.
 trim :: Context -> IO ()
@@ -115,10 +118,11 @@ data CloseReport = CloseReport
 -- | Refuses new work, waits for what is pending and releases all that no handle holds. This is
 -- optional: a context that is garbage ends by itself.
 closeContext :: Context -> IO CloseReport
-closeContext context = withStruct 6 $ \report -> do
+closeContext context = withStruct reportLayout [] $ \report -> do
   using context $ \it -> inSlices (check (gt_context_close it sliceNs nullPtr report))
-  let at = peekElemOff report
-  CloseReport <$> at 1 <*> at 2 <*> at 3 <*> at 4 <*> (toBool <$> at 5) <*> at 6
+  let at = peekField reportLayout report
+  CloseReport <$> at "live_buffers" <*> at "live_queues" <*> at "live_objects" <*> at "awaiting_owner"
+    <*> (toBool <$> at "released") <*> at "undetached_queues"
 
 -- | An in-order stream of work.
 data Queue = Queue {queueHandle :: Handle QueueT, queueContext :: Context}

@@ -5,8 +5,8 @@ module GPUTether.Event (Event (..), queueEvent, isFinished, wait, keepAlive, dra
 
 import Control.Concurrent (forkIOWithUnmask, threadWaitRead)
 import Control.Concurrent.MVar (MVar, modifyMVar, newMVar, withMVar)
-import Control.Exception (bracket, handleJust, mask_)
-import Control.Monad (forever, guard, unless, when)
+import Control.Exception (bracket, mask_, uninterruptibleMask_)
+import Control.Monad (forever, unless, when)
 import Foreign
 import GHC.Conc (closeFdWith)
 import System.IO.Unsafe (unsafePerformIO)
@@ -39,7 +39,9 @@ wait event = do
       using descriptor gt_descriptor_fd >>= threadWaitRead . Fd
     wait event
   where
-    dismiss descriptor = using descriptor gt_descriptor_fd >>= closeFdWith (const (release descriptor)) . Fd
+    -- The I/O manager's lock is held briefly, and it must forget the number before that is reused.
+    dismiss descriptor = uninterruptibleMask_ $
+      using descriptor gt_descriptor_fd >>= closeFdWith (const (release descriptor)) . Fd
 
 -- | The mailbox for tokens, once there is one. It lasts as long as the process.
 mailbox :: MVar (Maybe (Ptr OwnerT))
@@ -49,7 +51,8 @@ mailbox = unsafePerformIO (newMVar Nothing)
 -- | Keeps a value from being collected until the event's work has finished. This is for a
 -- 'ForeignPtr' that a driver call in 'GPUTether.submit' was given. Buffers need none of it.
 keepAlive :: Event -> a -> IO ()
-keepAlive event value = mask_ $ do
+keepAlive event value = uninterruptibleMask_ $ do
+  -- An exception in the short wait for the mailbox would let the value go under the device.
   owner <- modifyMVar mailbox $ fmap (\it -> (Just it, it)) . maybe startDraining pure
   token <- newStablePtr value
   -- After any other failure the work may go on, so the value stays for good.
@@ -73,6 +76,3 @@ drain = mask_ . withMVar mailbox . mapM_ $ \owner -> allocaArray capacity $ \tok
         when (count == capacity) again
    in again
   where capacity = 64
-
-onStatus :: Status -> IO a -> IO a -> IO a
-onStatus status = handleJust (guard . (== status) . errorStatus) . const

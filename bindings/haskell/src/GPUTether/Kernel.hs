@@ -6,9 +6,9 @@ module GPUTether.Kernel
   , Submission, Place (..), submit, claim, rawQueue, watchEvent
   ) where
 
-import Control.Exception (mask, onException, try)
+import Control.Concurrent.MVar (MVar, newMVar, swapMVar, withMVar)
+import Control.Exception (mask, onException, try, uninterruptibleMask_)
 import Data.Complex (Complex)
-import Data.IORef (IORef, newIORef, readIORef, writeIORef)
 import Data.Typeable (Proxy (..), Typeable, typeRep)
 import Foreign
 import Foreign.C
@@ -34,8 +34,8 @@ newProgram context source = Encoded.withCStringLen utf8 source (newProgramFrom c
 
 -- | As 'newProgram', with options for OpenCL's compiler, from bytes that may be a cubin.
 newProgramFrom :: Context -> String -> CStringLen -> IO Program
-newProgramFrom context options (code, bytes) = using context $ \it -> withText options $
-  fmap Program . create moduleFinalizer . gt_module_load it code bytes
+newProgramFrom context options (code, bytes) = using context $ \it -> withText options $ \text ->
+  Program <$> create moduleFinalizer (patiently context . gt_module_load it code bytes text)
 
 -- | One kernel, which keeps its program alive.
 newtype Kernel = Kernel (Handle KernelT)
@@ -81,70 +81,69 @@ launchIn dimensions queue kernel (Grid items group) arguments =
   withSizes items $ \itemSizes -> maybeWith withSizes group $ \groupSizes ->
     withMany withArgument arguments $ \fields -> withArray (concat fields) $ \array -> using kernel $ \native ->
       submitting queue $ \it ->
-        gt_queue_launch_nd it native dimensions itemSizes groupSizes (castPtr array) (length arguments)
+        gt_queue_launch_nd it native dimensions itemSizes groupSizes array (length arguments)
   where
     withSizes (x, y, z) action
       | any (< 0) [x, y, z] = refuse Invalid "a launch cannot have a negative size"
       | otherwise = withArray [x, y, z] action
 
--- | The four words of a @gt_argument@, on a little-endian machine.
-withArgument :: Argument -> ([WordPtr] -> IO b) -> IO b
+-- | The words of a @gt_argument@, on a little-endian machine.
+withArgument :: Argument -> ([Int] -> IO b) -> IO b
 withArgument argument action = case argument of
   In buffer -> using buffer (fields (accessCode ReadOnly .|. scalarCode buffer) 0)
   InOut buffer -> using buffer (fields (accessCode ReadWrite .|. scalarCode buffer) 0)
-  Value value -> with value (fields (3 .|. scalarCode [value]) (sizeOf value) . castPtr)
-  Local bytes -> fields 4 bytes nullPtr
+  Value value -> with value (fields (gtValue .|. scalarCode [value]) (sizeOf value) . castPtr)
+  Local bytes -> fields gtLocal bytes nullPtr
   where
-    fields kind bytes pointer =
-      action [fromIntegral kind, ptrToWordPtr (pointer :: Ptr BufferT), 0, fromIntegral (bytes :: Int)]
+    fields kind bytes pointer = action $ structWords argumentLayout
+      [("kind", fromIntegral kind), ("pointer", (pointer :: Ptr BufferT) `minusPtr` nullPtr), ("bytes", bytes)]
 
 -- | The header's @GT_INT8@ to @GT_FLOAT64@ for the numbers that a type consists of, or zero.
 scalarCode :: Typeable a => proxy a -> Word32
-scalarCode proxy = sum [code | (code, types) <- zip [0x100, 0x200 ..] scalars, typeRep proxy `elem` types]
+scalarCode proxy = sum [code | (code, types) <- scalars, typeRep proxy `elem` types]
   where
     scalars =
-      [ [typeRep (Proxy @Int8), typeRep (Proxy @CSChar)]
-      , [typeRep (Proxy @Word8), typeRep (Proxy @CUChar)]
-      , [typeRep (Proxy @Int16), typeRep (Proxy @CShort)]
-      , [typeRep (Proxy @Word16), typeRep (Proxy @CUShort)]
-      , [typeRep (Proxy @Int32), typeRep (Proxy @CInt)]
-      , [typeRep (Proxy @Word32), typeRep (Proxy @CUInt)]
-      , [typeRep (Proxy @Int64), typeRep (Proxy @Int), typeRep (Proxy @CLLong)]
-      , [typeRep (Proxy @Word64), typeRep (Proxy @Word), typeRep (Proxy @CULLong), typeRep (Proxy @CSize)]
-      , [] -- There is no type for halves.
-      , [typeRep (Proxy @Float), typeRep (Proxy @CFloat), typeRep (Proxy @(Complex Float))]
-      , [typeRep (Proxy @Double), typeRep (Proxy @CDouble), typeRep (Proxy @(Complex Double))]
+      [ (gtInt8, [typeRep (Proxy @Int8), typeRep (Proxy @CSChar)])
+      , (gtUint8, [typeRep (Proxy @Word8), typeRep (Proxy @CUChar)])
+      , (gtInt16, [typeRep (Proxy @Int16), typeRep (Proxy @CShort)])
+      , (gtUint16, [typeRep (Proxy @Word16), typeRep (Proxy @CUShort)])
+      , (gtInt32, [typeRep (Proxy @Int32), typeRep (Proxy @CInt)])
+      , (gtUint32, [typeRep (Proxy @Word32), typeRep (Proxy @CUInt)])
+      , (gtInt64, [typeRep (Proxy @Int64), typeRep (Proxy @Int), typeRep (Proxy @CLLong)])
+      , (gtUint64, [typeRep (Proxy @Word64), typeRep (Proxy @Word), typeRep (Proxy @CULLong), typeRep (Proxy @CSize)])
+      , (gtFloat32, [typeRep (Proxy @Float), typeRep (Proxy @CFloat), typeRep (Proxy @(Complex Float))])
+      , (gtFloat64, [typeRep (Proxy @Double), typeRep (Proxy @CDouble), typeRep (Proxy @(Complex Double))])
       ]
 
 -- | Work that is being put on a queue. Once 'submit' has returned, calls with it throw.
-newtype Submission = Submission (IORef (Ptr SubmissionT))
+newtype Submission = Submission (MVar (Ptr SubmissionT))
 
 -- | Where a claimed buffer is: a CUDA or host address, or a @cl_mem@ and an offset in bytes.
 data Place = Place {placeAddress :: WordPtr, placeMemory :: Ptr (), placeOffset :: Int}
 
 -- | Runs an action that enqueues work on 'rawQueue' itself, and returns that work's event. Nothing
--- is locked meanwhile, so the action may run other computations on the same queue (F4). One thread
--- at a time may use the submission.
+-- is locked meanwhile, so the action may run other computations on the same queue (F4).
 submit :: Queue -> (Submission -> IO ()) -> IO Event
 submit queue action = mask $ \restore -> do
-  native <- using queue $ patiently (queueContext queue) . output . gt_queue_begin
-  open <- newIORef native
-  let commit = writeIORef open nullPtr >> Event <$> create eventFinalizer (gt_submission_commit native)
+  native <- using queue $ \it -> output (patiently queue . gt_queue_begin it)
+  open <- newMVar native
+  -- A thread that the action started may be in a call with the submission, but never for long.
+  let commit = uninterruptibleMask_ (swapMVar open nullPtr) >> Event <$> create eventFinalizer (gt_submission_commit native)
   restore (action (Submission open)) `onException` (try commit :: IO (Either TetherError Event))
   commit
 
 -- | Orders what is enqueued from now on after the conflicting uses of a buffer, on any queue.
 claim :: Submission -> Access -> Buffer memory a -> IO Place
-claim (Submission open) access buffer = using buffer $ \it -> allocaArray 3 $ \place -> do
-  native <- readIORef open
-  check (gt_submission_claim native it (accessCode access) place)
-  Place <$> peek place <*> (wordPtrToPtr <$> peekElemOff place 1) <*> (fromIntegral <$> peekElemOff place 2)
+claim (Submission open) access buffer = using buffer $ \it -> withStruct placeLayout [] $ \place -> do
+  withMVar open $ \native -> check (gt_submission_claim native it (accessCode access) place)
+  let at = peekField placeLayout place
+  Place <$> (fromIntegral <$> at "address") <*> (plusPtr nullPtr <$> at "memory") <*> at "offset"
 
 -- | The @CUstream@ or @cl_command_queue@.
 rawQueue :: Submission -> IO (Ptr ())
-rawQueue (Submission open) = readIORef open >>= output . gt_submission_raw_queue
+rawQueue (Submission open) = withMVar open (output . gt_submission_raw_queue)
 
 -- | On OpenCL, fails the context if the command with this @cl_event@ fails. Most drivers tell of a
 -- failure only through the command's own event.
 watchEvent :: Submission -> Ptr () -> IO ()
-watchEvent (Submission open) event = readIORef open >>= \it -> check (gt_submission_watch it event)
+watchEvent (Submission open) event = withMVar open $ \it -> check (gt_submission_watch it event)
