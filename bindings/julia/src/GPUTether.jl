@@ -5,20 +5,22 @@ The library is found by the dynamic loader, or at the path in `GPU_TETHER_LIBRAR
 """
 module GPUTether
 
-using FileWatching: poll_fd
+using FileWatching: FDWatcher
 using Libdl: dlopen, dlsym
 
 export Context, Queue, Event, Buffer, DeviceBuffer, PinnedBuffer, Program, Kernel
 export ReadOnly, LocalMemory, TetherError
 export devices, stats, trim, upload, upload!, download_async, launch, submit
 export isfinished, keep_alive, release!, with_mapped
-public Status, MemoryStats, Place, raw_context, watch
+public Status, Mapped, MemoryStats, Place, raw_context, watch
 
 include("abi.jl")
+include("handles.jl")
 include("context.jl")
 include("events.jl")
 include("patience.jl")
 include("buffers.jl")
+include("mapped.jl")
 include("kernels.jl")
 
 function __init__()
@@ -31,8 +33,8 @@ function __init__()
     LIBRARY[] = library
     version = @ccall $(@address gt_abi_version)()::UInt32
     version >= ABI_VERSION || error("$path has ABI version $version, and $ABI_VERSION is needed")
-    # Julia runs these hooks, and then every finalizer, while its other threads may still be inside
-    # a call. After this one, a release frees nothing (R12).
+    SLOT_TYPE[] = new_slot_type()
+    # Julia's other threads may still be inside a call when the process ends (R12).
     atexit(() -> @ccall gc_safe = true $(@address gt_shut_down)()::Cvoid)
 end
 

@@ -1,9 +1,12 @@
 # What gpu_tether.h declares, and the only ways in which this package crosses into it.
+# test/header.jl holds the constants and the structures to the header.
 
-const ABI_VERSION = 3
+const ABI_VERSION = 4
 const LIBRARY = Ref(C_NULL)
 const Opaque = Ptr{Cvoid}
 const READ, WRITE, VALUE, LOCAL = UInt32.(1:4)
+const STEP_STOP, STEP_YIELD, STEP_COLLECT_YOUNG, STEP_COLLECT_ALL = UInt32.(0:3)
+const DEFAULT_DEVICE = Int32(-1)
 
 "Why a call failed: the header's `GT_` constants."
 module Status
@@ -80,6 +83,11 @@ struct Place
     offset::Csize_t
 end
 
+struct Slot
+    handle::Opaque
+    release::Opaque
+end
+
 "An output structure, zeroed and with its size set."
 blank(::Type{T}) where {T} = Ref(T(sizeof(T), ntuple(_ -> 0, fieldcount(T) - 1)...))
 
@@ -101,18 +109,19 @@ macro address(name::Symbol)
 end
 
 """
-Calls a function that returns a status, adding its `error` argument, and throws if it fails. All
-such calls are `gc_safe`, so none can keep another thread's collection waiting.
+A call of a function that returns a status, as a function of its `error` argument. All such calls are
+`gc_safe`, so none can keep another thread's collection waiting.
 """
-macro checked(call::Expr)
+macro attempt(call::Expr)
     name, arguments... = call.args
     target = Expr(:$, :($address($(Export(name, C_NULL)))))
     details = gensym(:details)
-    esc(quote
-        let $details = Ref(C_NULL)
-            $check(@ccall(gc_safe = true, $target($(arguments...), $details::Ref{$Opaque})::Int32), $details)
-        end
-    end)
+    esc(:($details -> @ccall(gc_safe = true, $target($(arguments...), $details::Ref{$Opaque})::Int32)))
+end
+
+"Makes an [`@attempt`](@ref), and throws if it fails."
+macro checked(call::Expr)
+    esc(:($check($GPUTether.@attempt $call)))
 end
 
 """
@@ -131,7 +140,12 @@ Base.showerror(io::IO, error::TetherError) = print(io, "TetherError: ", error.me
 
 has_status(error, statuses::Int32...) = error isa TetherError && error.status in statuses
 
-check(status::Int32, details::Ref{Opaque}) = status == Status.OK ? nothing : fail(status, details[])
+# Ctrl-C waits until the details have been released.
+check(attempt)::Nothing = disable_sigint() do
+    details = Ref(C_NULL)
+    status = attempt(details)
+    status == Status.OK ? nothing : fail(status, details[])
+end
 
 @noinline function fail(status::Int32, details::Opaque)
     message = unsafe_string(@ccall $(@address gt_error_message)(details::Opaque)::Cstring)
@@ -142,41 +156,3 @@ check(status::Int32, details::Ref{Opaque}) = status == Status.OK ? nothing : fai
     @ccall $(@address gt_error_release)(details::Opaque)::Cvoid
     throw(TetherError(status, message, code, found == Status.OK ? memory[] : nothing, hopeful))
 end
-
-"""
-Owns one of the library's handles. It is made empty and filled by the call, through [`Into`](@ref),
-so that an interrupt can never come between getting a handle and attaching its finalizer.
-"""
-mutable struct Handle
-    @atomic pointer::Opaque
-    const release::Opaque
-
-    Handle(release::Opaque) = finalizer(release!, new(C_NULL, release))
-end
-
-struct Into
-    handle::Handle
-end
-
-Base.unsafe_convert(::Type{Opaque}, handle::Handle) = @atomic :monotonic handle.pointer
-Base.unsafe_convert(::Type{Opaque}, into::Into) = pointer_from_objref(into.handle)
-
-# Julia would pass a C finalizer the object and not its field, so this stands between. It takes no
-# lock and never yields, which is all that F5 asks.
-function release!(handle::Handle)::Nothing
-    pointer = @atomicswap handle.pointer = C_NULL
-    @ccall $(handle.release)(pointer::Opaque)::Cvoid
-end
-
-"Anything with a `handle` field."
-abstract type Resource end
-
-Base.cconvert(::Type{Opaque}, resource::Resource) = resource.handle
-
-"""
-    release!(resource)
-
-Does now what the finalizer would do later, even while the device is using the resource. Later calls
-with it throw. No other thread may be in a call with it.
-"""
-release!(resource::Resource) = release!(resource.handle)

@@ -25,32 +25,22 @@ Base.length(buffer::Buffer) = buffer.length
 Base.eltype(::Type{Buffer{Kind,T}}) where {Kind,T} = T
 Base.sizeof(buffer::Buffer) = Base.checked_mul(buffer.length, Base.elsize(Vector{eltype(buffer)}))
 Base.show(io::IO, buffer::Buffer) = print(io, length(buffer), "-element ", typeof(buffer))
+Base.deepcopy_internal(::Buffer, ::IdDict) = throw(ArgumentError("copying a buffer takes a queue: use copyto!"))
 
 function DeviceBuffer{T}(::UndefInitializer, queue::Queue, length::Integer) where {T}
     buffer = DeviceBuffer{T}(length)
-    allocate(queue, sizeof(buffer), Into(buffer.handle))
+    bytes, into = sizeof(buffer), Into(buffer.handle)
+    at_once = @attempt gt_queue_try_alloc(queue::Opaque, bytes::Csize_t, into::Opaque)
+    patiently(@attempt(gt_queue_alloc(queue::Opaque, bytes::Csize_t, into::Opaque)), queue, at_once)
+    relieve_pressure(queue)
     buffer
-end
-
-function allocate(queue::Queue, bytes::Int, into::Into)
-    try
-        @checked gt_queue_try_alloc(queue::Opaque, bytes::Csize_t, into::Opaque)
-    catch error
-        has_status(error, Status.OUT_OF_MEMORY, Status.BACK_PRESSURE) || rethrow()
-        error.status == Status.OUT_OF_MEMORY && collect_garbage(full=false)
-        patiently(queue.context) do
-            @checked gt_queue_alloc(queue::Opaque, bytes::Csize_t, into::Opaque)
-        end
-    end
-    relieve_pressure(queue.context)
 end
 
 function PinnedBuffer{T}(::UndefInitializer, queue::Queue, length::Integer) where {T}
     buffer = PinnedBuffer{T}(length)
-    patiently(queue.context) do
-        @checked gt_queue_alloc_pinned(queue::Opaque, sizeof(buffer)::Csize_t, Into(buffer.handle)::Opaque)
-    end
-    relieve_pressure(queue.context)
+    bytes, into = sizeof(buffer), Into(buffer.handle)
+    patiently(@attempt(gt_queue_alloc_pinned(queue::Opaque, bytes::Csize_t, into::Opaque)), queue)
+    relieve_pressure(queue)
     buffer
 end
 
@@ -76,12 +66,9 @@ end
 function upload_bytes(queue::Queue, buffer::Handle, data::Opaque, bytes::Int)::Event
     for offset in Iterators.countfrom(0, queue.context.stage_bytes)
         part = min(queue.context.stage_bytes, bytes - offset)
-        event = submitting(queue) do event
-            @checked gt_queue_upload(
-                queue::Opaque, buffer::Opaque, offset::Csize_t, (data + offset)::Opaque, part::Csize_t,
-                event::Opaque,
-            )
-        end
+        event = @submitting queue gt_queue_upload(
+            queue::Opaque, buffer::Opaque, offset::Csize_t, (data + offset)::Opaque, part::Csize_t
+        )
         offset + part == bytes && return event
     end
 end
@@ -103,39 +90,18 @@ function Base.download(queue::Queue, buffer::DeviceBuffer{T}; timeout::Real=Inf)
     end
 end
 
-"""
-    with_mapped(f, pinned; write=false, timeout=Inf)
-
-Waits for the conflicting uses of a pinned buffer, then calls `f` with a vector over its memory.
-The vector must not outlive the call, and `f` must submit no conflicting use.
-"""
-function with_mapped(f, buffer::PinnedBuffer{T}; write::Bool=false, timeout::Real=Inf) where {T}
-    data, access = Ref(C_NULL), write ? WRITE : READ
-    in_slices(timeout) do
-        @checked gt_buffer_map(buffer::Opaque, access::UInt32, SLICE_NS::Int64, C_NULL::Opaque, data::Ref{Opaque})
-    end
-    length(buffer) == 0 && return f(T[])
-    GC.@preserve buffer f(unsafe_wrap(Array, Ptr{T}(data[]), length(buffer)))
-end
-
 "Enqueues a copy between two buffers of one length, of which one may be pinned."
 function Base.copyto!(queue::Queue, destination::Buffer{<:Any,T}, source::Buffer{<:Any,T})::Event where {T}
     same_length(destination, source)
-    submitting(queue) do event
-        @checked gt_queue_copy(
-            queue::Opaque, source::Opaque, 0::Csize_t, destination::Opaque, 0::Csize_t,
-            sizeof(source)::Csize_t, event::Opaque,
-        )
-    end
+    @submitting queue gt_queue_copy(
+        queue::Opaque, source::Opaque, 0::Csize_t, destination::Opaque, 0::Csize_t, sizeof(source)::Csize_t
+    )
 end
 
 "Enqueues a write of `value` to every element. Elements have 1, 2, 4, 8 or 16 bytes."
 function Base.fill!(queue::Queue, buffer::DeviceBuffer{T}, value)::Event where {T}
     pattern = Ref{T}(value)
-    submitting(queue) do event
-        @checked gt_queue_fill(
-            queue::Opaque, buffer::Opaque, 0::Csize_t, sizeof(buffer)::Csize_t, pattern::Opaque,
-            sizeof(T)::Csize_t, event::Opaque,
-        )
-    end
+    @submitting queue gt_queue_fill(
+        queue::Opaque, buffer::Opaque, 0::Csize_t, sizeof(buffer)::Csize_t, pattern::Opaque, sizeof(T)::Csize_t
+    )
 end

@@ -36,8 +36,9 @@ function Context(
     wait_limit::Real=60,
 )
     isnothing(device) || device >= 1 || throw(ArgumentError("devices are numbered from 1"))
+    wait_limit >= 0 || throw(ArgumentError("a time limit must be zero or more seconds"))
     options = Options(; budget, host_budget=pinned_budget, max_pending_submissions, wait_limit_ns=SLICE_NS)
-    Context(backend, something(device, 0) - 1, options, wait_limit)
+    Context(backend, isnothing(device) ? DEFAULT_DEVICE : device - 1, options, wait_limit)
 end
 
 function Context(backend::AbstractString, device::Integer, options::Options, wait_limit::Real)

@@ -29,7 +29,8 @@ Suspends this task until the work has finished. After `timeout` seconds it throw
 """
 function Base.wait(event::Event; timeout::Real=Inf)::Nothing
     isfinished(event) && return
-    if is_foreign_thread()
+    # A finalizer may not switch tasks.
+    if is_foreign_thread() || GC.in_finalizer()
         return in_slices(timeout) do
             @checked gt_event_wait(event::Opaque, SLICE_NS::Int64, C_NULL::Opaque)
         end
@@ -47,25 +48,39 @@ end
 
 Base.wait(queue::Queue; timeout::Real=Inf) = wait(Event(queue); timeout)
 
-function await_readable(descriptor::Handle, timeout::Real)
+# The event loop must forget the number before that is closed and reused, so Ctrl-C can arrive only
+# in the wait itself. `poll_fd` does not promise that.
+await_readable(descriptor::Handle, timeout::Real) = GC.@preserve descriptor disable_sigint() do
     number = @ccall $(@address gt_descriptor_fd)(descriptor::Opaque)::Cint
-    seconds = isinf(timeout) ? -1.0 : max(Float64(timeout), 0.0)
-    GC.@preserve descriptor poll_fd(RawFD(number), seconds; readable=true)
+    seconds, closing = max(Float64(timeout), 0.0), ReentrantLock()
+    watcher, timer = FDWatcher(RawFD(number), true, false), nothing
+    stop(_...) = @lock closing close(watcher)
+    try
+        isinf(seconds) || (timer = Timer(stop, seconds))
+        reenable_sigint(() -> wait(watcher))
+    catch error
+        error isa EOFError || rethrow()
+    finally
+        stop()
+        isnothing(timer) || close(timer)
+    end
 end
 
 # Only the main thread runs the event loop, and it may be blocked joining a thread that C started.
 # So such a thread must never need the loop (F3).
 is_foreign_thread() = Threads.threadpool() === :foreign
 
-"The objects that the device may still be using, by token. No finalizer takes the lock."
+"The objects that the device may still be using, by token. Nothing waits under the lock, so even a finalizer may take it."
 mutable struct Keeper
-    const lock::ReentrantLock
+    const lock::Threads.SpinLock
     const objects::Dict{UInt64,Any}
     last_token::UInt64
     owner::Union{Handle,Nothing}
 end
 
-const KEEPER = Keeper(ReentrantLock(), Dict(), 0, nothing)
+const KEEPER = Keeper(Threads.SpinLock(), Dict(), 0, nothing)
+
+with_keeper(f) = disable_sigint(() -> @lock KEEPER.lock f())
 
 """
     keep_alive(event, object)
@@ -74,7 +89,7 @@ Keeps `object` from being collected until the event's work has finished. This is
 that a driver call in [`submit`](@ref) was given. Buffers need none of it.
 """
 function keep_alive(event::Event, object)::Nothing
-    @lock KEEPER.lock begin
+    with_keeper() do
         owner = @something KEEPER.owner (KEEPER.owner = start_draining())
         token = KEEPER.last_token += 1
         KEEPER.objects[token] = object
@@ -91,14 +106,14 @@ end
 
 function start_draining()::Handle
     owner, descriptor = Handle(@address gt_owner_release), Handle(@address gt_descriptor_release)
-    @atomic owner.pointer = @ccall $(@address gt_owner_new)()::Opaque
+    GC.@preserve owner unsafe_store!(Ptr{Opaque}(owner.slot), @ccall $(@address gt_owner_new)()::Opaque)
     @checked gt_owner_descriptor(owner::Opaque, Into(descriptor)::Opaque)
     errormonitor(Threads.@spawn :default while true
         try
             await_readable(descriptor, Inf)
             drain()
         catch error
-            has_status(error, Status.EXITING, Status.NULL) && break
+            has_status(error, Status.EXITING) && break
             error isa InterruptException || rethrow()
             # Julia gives Ctrl-C to whichever task ran last on the main thread. With one thread,
             # that can be this task.
@@ -115,8 +130,8 @@ end
 "Lets go of the objects whose work has finished."
 function drain()::Nothing
     tokens, count = Vector{UInt64}(undef, 64), Ref{Csize_t}(64)
-    @lock KEEPER.lock while !isnothing(KEEPER.owner) && count[] == length(tokens)
-        disable_sigint() do
+    with_keeper() do
+        while !isnothing(KEEPER.owner) && count[] == length(tokens)
             @checked gt_owner_drain(
                 KEEPER.owner::Opaque, tokens::Ptr{UInt64}, length(tokens)::Csize_t, count::Ref{Csize_t}
             )

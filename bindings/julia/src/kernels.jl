@@ -10,9 +10,10 @@ struct Program <: Resource
 
     function Program(context::Context, code::Union{String,Vector{UInt8}}; options::AbstractString="")
         handle = Handle(@address gt_module_release)
-        @checked gt_module_load(
+        load = @attempt gt_module_load(
             context::Opaque, code::Ptr{UInt8}, sizeof(code)::Csize_t, options::Cstring, Into(handle)::Opaque
         )
+        patiently(load, context)
         new(handle)
     end
 end
@@ -45,10 +46,16 @@ operand(it::ReadOnly) = (it.buffer.handle, READ)
 rooted(it::Union{Buffer,ReadOnly,LocalMemory}) = it
 rooted(value) = isbits(value) ? Ref(value) : throw(ArgumentError("a kernel cannot take a $(typeof(value))"))
 
-const SCALARS = (Int8, UInt8, Int16, UInt16, Int32, UInt32, Int64, UInt64, Float16, Float32, Float64)
+const SCALARS = (
+    Int8 => 0x100, UInt8 => 0x200, Int16 => 0x300, UInt16 => 0x400, Int32 => 0x500, UInt32 => 0x600,
+    Int64 => 0x700, UInt64 => 0x800, Float16 => 0x900, Float32 => 0xa00, Float64 => 0xb00,
+)
 
 "The header's `GT_INT8` to `GT_FLOAT64` for the numbers that a type consists of, or zero for plain bytes."
-scalar_code(::Type{T}) where {T} = UInt32(something(findfirst(==(T), SCALARS), 0)) << 8
+scalar_code(::Type) = UInt32(0)
+for (type, code) in SCALARS
+    @eval scalar_code(::Type{$type}) = UInt32($code)
+end
 scalar_code(::Type{Complex{T}}) where {T} = scalar_code(T)
 scalar_code(::Type{T}) where {T<:Tuple} = isconcretetype(eltype(T)) ? scalar_code(eltype(T)) : UInt32(0)
 
@@ -80,15 +87,12 @@ function launch(queue::Queue, kernel::Kernel, arguments...; items::Extent, group
     roots = map(rooted, arguments)
     item_sizes, group_sizes = three_sizes(items), isnothing(group) ? C_NULL : three_sizes(group)
     dimensions = max(length(items), isnothing(group) ? 1 : length(group))
-    GC.@preserve roots begin
-        converted = Argument[Argument(root) for root in roots]
-        submitting(queue) do event
-            @checked gt_queue_launch_nd(
-                queue::Opaque, kernel::Opaque, dimensions::Csize_t, item_sizes::Ptr{Csize_t}, group_sizes::Ptr{Csize_t},
-                converted::Ptr{Argument}, length(converted)::Csize_t, event::Opaque,
-            )
-        end
-    end
+    # Each attempt reads the handles anew, since other tasks and finalizers run between two.
+    converted() = Argument[Argument(root) for root in roots]
+    GC.@preserve roots @submitting queue gt_queue_launch_nd(
+        queue::Opaque, kernel::Opaque, dimensions::Csize_t, item_sizes::Ptr{Csize_t}, group_sizes::Ptr{Csize_t},
+        converted()::Ptr{Argument}, length(roots)::Csize_t,
+    )
 end
 
 """
@@ -99,28 +103,33 @@ Calls `f(raw_queue, places...)` to enqueue work on the `CUstream` or `cl_command
 On a mock, `raw_queue` is null.
 """
 function submit(f, queue::Queue, buffers::Union{Buffer,ReadOnly}...)::Event
-    submission, raw, event = Ref(C_NULL), Ref(C_NULL), empty_event()
-    try
-        patiently(queue.context) do
-            @checked gt_queue_begin(queue::Opaque, submission::Ref{Opaque})
-        end
-        places = map(buffers) do it
-            (handle, access), place = operand(it), Ref{Place}()
-            @checked gt_submission_claim(submission[]::Opaque, handle::Opaque, access::UInt32, place::Ref{Place})
-            place[]
-        end
+    submission, event = Ref(C_NULL), empty_event()
+    # Ctrl-C can arrive only where the commit is sure to follow.
+    disable_sigint() do
         try
-            @checked gt_submission_raw_queue(submission[]::Opaque, raw::Ref{Opaque})
-        catch error
-            has_status(error, Status.UNSUPPORTED) || rethrow()
-        end
-        task_local_storage(() -> f(raw[], places...), :gpu_tether_submission, submission[])
-    finally
-        submission[] == C_NULL || disable_sigint() do
-            @checked gt_submission_commit(submission[]::Opaque, Into(event.handle)::Opaque)
+            reenable_sigint(() -> enqueue(f, submission, queue, buffers))
+        finally
+            native, submission[] = submission[], C_NULL
+            native == C_NULL || @checked gt_submission_commit(native::Opaque, Into(event.handle)::Opaque)
         end
     end
     event
+end
+
+function enqueue(f, submission::Ref{Opaque}, queue::Queue, buffers::Tuple)
+    patiently(@attempt(gt_queue_begin(queue::Opaque, submission::Ref{Opaque})), queue)
+    places = map(buffers) do it
+        (handle, access), place = operand(it), Ref{Place}()
+        @checked gt_submission_claim(submission[]::Opaque, handle::Opaque, access::UInt32, place::Ref{Place})
+        place[]
+    end
+    raw = Ref(C_NULL)
+    try
+        @checked gt_submission_raw_queue(submission[]::Opaque, raw::Ref{Opaque})
+    catch error
+        has_status(error, Status.UNSUPPORTED) || rethrow()
+    end
+    task_local_storage(() -> f(raw[], places...), :gpu_tether_submission, submission)
 end
 
 """
@@ -130,6 +139,6 @@ Inside [`submit`](@ref) on OpenCL, fails the context if the command with this ev
 tell of a failure only through the command's own event.
 """
 function watch(cl_event::Ptr{Cvoid})::Nothing
-    submission = get(task_local_storage(), :gpu_tether_submission, C_NULL)
-    @checked gt_submission_watch(submission::Opaque, cl_event::Opaque)
+    submission = get(task_local_storage(), :gpu_tether_submission, Ref(C_NULL))
+    @checked gt_submission_watch(submission[]::Opaque, cl_event::Opaque)
 end

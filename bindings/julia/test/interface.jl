@@ -51,6 +51,7 @@ end
 function bad_input_throws(backend)
     @assert occursin("no backend", thrown(() -> Context("abacus")).message)
     @assert fails(() -> Context(backend; device=length(devices(backend)) + 1), Status.UNAVAILABLE)
+    @assert thrown(() -> Context(backend; wait_limit=NaN)) isa ArgumentError
     queue, stranger = Queue(Context(backend)), Queue(Context(backend))
     buffer = upload(queue, Int32[1])
     @assert thrown(() -> DeviceBuffer{String}(undef, queue, 1)) isa ArgumentError

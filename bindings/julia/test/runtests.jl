@@ -49,6 +49,13 @@ const PASSES_AND_TWIN_HANGS = (["passed", "critical"], :stuck)
     @testset "the interface, and garbage worth 100 budgets" begin
         @test watch("interface.jl") == PASSES
     end
+    @testset "constants and structures match the header" begin
+        include("header.jl")
+    end
+    @testset "handles under locks, in finalizers and in lent vectors" begin
+        @test watch("lifetimes.jl") == PASSES
+        @test watch("lifetimes.jl"; threads="1,0") == PASSES
+    end
     @testset "F3: the main thread waits while a foreign one collects" begin
         @test watch("foreign_thread.jl", "main waits") == PASSES_AND_TWIN_HANGS
     end
