@@ -71,7 +71,10 @@ fn list() -> Result<Vec<Device>, String> {
     let mut note = |code| trouble = format!(" (a driver failed with {})", error_text(code));
     for platform in platforms {
         let ids = get_device_ids(platform, cl::CL_DEVICE_TYPE_ALL).map_err(&mut note);
-        for id in ids.unwrap_or_default() {
+        let ids = ids.unwrap_or_default();
+        // SAFETY: both have just been listed.
+        unsafe { crate::icd::fill_dispatch_data(platform, &ids) };
+        for id in ids {
             found.extend(Device::read(platform, id).map_err(&mut note));
         }
     }

@@ -33,6 +33,7 @@ mod error;
 mod foreign;
 mod gl;
 mod grid;
+mod icd;
 mod kernel;
 mod memory;
 mod notices;
