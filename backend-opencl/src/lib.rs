@@ -42,6 +42,7 @@ mod program;
 mod queue;
 pub mod raw;
 mod signals;
+pub mod whole;
 
 pub use backend::OpenCl;
 pub use device::{Device, devices};
