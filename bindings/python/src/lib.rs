@@ -19,6 +19,7 @@ mod queue;
 mod retry;
 mod submission;
 mod testing;
+mod whole;
 
 use std::time::Duration;
 
@@ -61,6 +62,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<kernel::Kernel>()?;
     module.add_class::<kernel::Module>()?;
     module.add_class::<loan::Loan>()?;
+    module.add_class::<whole::Lease>()?;
+    module.add_class::<whole::WholePool>()?;
     module.add_class::<queue::Queue>()?;
     module.add_class::<retry::Retry>()?;
     module.add_class::<retry::Step>()?;

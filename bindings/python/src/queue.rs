@@ -130,22 +130,6 @@ impl Queue {
         py.detach(|| buffer.whole.record_use(&self.queue)).raise()
     }
 
-    /// Declares adopted `users` of a buffer that is new on this queue. Each follows this queue,
-    /// which holds the waits for the block's past, and none follows another.
-    fn _share(&self, py: Python<'_>, buffer: &Buffer, users: Vec<Py<Self>>) -> PyResult<()> {
-        py.detach(|| {
-            let past = self.queue.event()?;
-            let is_pending = !past.poll()?;
-            users.iter().try_for_each(|user| {
-                if is_pending {
-                    user.get().queue.wait_for(&past)?;
-                }
-                buffer.whole.record_use_unordered(&user.get().queue)
-            })
-        })
-        .raise()
-    }
-
     fn _detach(&self, py: Python<'_>, seconds: f64) -> PyResult<Option<Event>> {
         Ok(unless_cut_short(py.detach(|| self.queue.detach(slice(seconds))))?.map(Event))
     }

@@ -16,6 +16,9 @@ pub struct Arguments {
     /// Run only the few tests that `cargo xtask test` does
     #[arg(long)]
     sample: bool,
+    /// A part of the OpenCL platform's name. The default is PoCL
+    #[arg(long, default_value = "Portable")]
+    platform: String,
 }
 
 /// `cargo xtask pyopencl`.
@@ -25,6 +28,7 @@ pub fn pyopencl(arguments: &Arguments) -> Result<()> {
         .context("pip cannot install what the tests need")?;
     environment.install_wheel()?;
     let mut comparison = environment.pyopencl_arrays(&folder);
+    comparison.args(["--platform", &arguments.platform]);
     workspace::run(comparison.args(arguments.sample.then_some("--sample")))
 }
 

@@ -1,10 +1,13 @@
 """Pooled memory for PyOpenCL's arrays, and a copy whose event can be dropped.
 
-allocator = gpu_tether.pyopencl.Allocator(queue, other_queue)
-array = pyopencl.array.zeros(queue, 1000, numpy.float32, allocator=allocator)
-gpu_tether.pyopencl.enqueue_copy(other_queue, array, host_array)
+gpu_tether.pyopencl.install()
+array = pyopencl.array.zeros(queue, 1000, numpy.float32)
+gpu_tether.pyopencl.enqueue_copy(queue, array, host_array)
 """
 
+import contextlib
+import warnings
+import weakref
 from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
@@ -12,11 +15,15 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from . import _arrays, _errors
+from . import _arrays, _errors, _native, _patience, _pyopencl_hooks
 from ._context import Context
+from ._pyopencl_context import PoolContext
 from ._queue import Queue
 
-__all__ = ["Allocator", "OutOfMemoryError", "TooLargeError", "enqueue_copy"]
+__all__ = ["Allocator", "OutOfMemoryError", "TooLargeError", "enqueue_copy", "install"]
+
+# Other code's kernels can hold the trial up. Until it ends, buffers are PyOpenCL's own.
+_TRIAL_SECONDS = 5.0
 
 
 class OutOfMemoryError(_errors.OutOfMemoryError, cl.MemoryError):
@@ -36,64 +43,142 @@ class TooLargeError(_errors.TooLargeError, cl.LogicError):
 class Allocator:
     """A pool, for the `allocator` argument of PyOpenCL's arrays. Any number of threads may use it.
 
-    Name every queue on which its arrays will be used. They are in-order queues of one context and
-    one device. An array may then be dropped while any of them has work on it. `budget` limits the
-    bytes that are reserved. May block.
+    It serves the context of `queue`, and its arrays may go to any queue there. `budget` limits the
+    bytes that are reserved. `only_named_queues` promises that all work on its arrays goes to the
+    queues that are named here, which are in order and on one device. A dropped array's memory is
+    then reused in their order, on every driver. May block.
     """
 
     def __init__(
-        self, queue: cl.CommandQueue, *other_queues: cl.CommandQueue, budget: int | None = None
+        self,
+        queue: cl.CommandQueue,
+        *other_queues: cl.CommandQueue,
+        budget: int | None = None,
+        only_named_queues: bool = False,
     ) -> None:
-        handles = dict.fromkeys(_checked(it).int_ptr for it in (queue, *other_queues))
-        self._context = _adopt_context(queue, budget)
-        self._users = [self._context.adopt_queue(handle) for handle in handles]
-        # A block goes straight back to the queue that it came from, with its work pending. With
-        # several queues the next array may start on any, so blocks come from one that has no work.
-        self._source = self._users.pop() if len(self._users) == 1 else self._context.queue()
+        self._queues = list(dict.fromkeys(map(_checked, (queue, *other_queues))))
+        if any(it.context != queue.context for it in other_queues):
+            raise ValueError("the queues of one allocator belong to one context")
+        self._set_up(queue.context, queue.device, budget, only_named_queues)
+
+    def _set_up(
+        self, context: cl.Context, device: cl.Device, budget: int | None, only_named_queues: bool
+    ) -> None:
+        adopted: Any = PoolContext.adopt("opencl", context.int_ptr, device.int_ptr, budget=budget)
+        # The pool relies on this reference. It is a copy, since `context` may hold the allocator.
+        self._cl_context = cl.Context.from_int_ptr(context.int_ptr)
+        named = [adopted.adopt_queue(it.int_ptr) for it in self._queues if only_named_queues]
+        _pyopencl_hooks.watch_releases()
+        self._pool = _native.WholePool(adopted._native, budget, named, cl.Buffer.from_int_ptr)
+        self._allocate = self._pool.allocate
+        adopted._pool = self._pool
+        self._context: Context = adopted
+        if only_named_queues:
+            _pyopencl_hooks.watch_escapes()
+        else:
+            with contextlib.suppress(TimeoutError):
+                _patience.wait(self._pool.await_trial, _TRIAL_SECONDS)
 
     @property
     def context(self) -> Context:
         """The pool's context, for `stats` and `trim`."""
         return self._context
 
+    @property
+    def trial_failure(self) -> str | None:
+        """Why the driver's reference count cannot tell that a buffer is unused; `None` if it can.
+
+        Without it, only `only_named_queues` reuses buffers. May block, until the trial has ended.
+        """
+        _patience.wait(self._pool.await_trial, None)
+        return self._pool.distrust()
+
     def __call__(self, nbytes: SupportsIndex) -> Any:
-        """Returns a `pyopencl.Buffer` of at least `nbytes`, or `None` for zero as PyOpenCL's do.
+        """Returns a `pyopencl.Buffer` of `nbytes`, or `None` for zero as PyOpenCL's allocators do.
 
         May block when memory is short. It then collects garbage before raising `OutOfMemoryError`.
         """
         try:
-            buffer = self._source.alloc(nbytes)
-        except _errors.OutOfMemoryError as error:
-            raise OutOfMemoryError(*error.args) from None
+            return self._allocate(nbytes)
         except _errors.TooLargeError as error:
             raise TooLargeError(*error.args) from None
-        if not buffer.nbytes:
-            return None
-        if self._users:
-            self._context._patience.call(self._source._share, buffer, self._users)
-        memory: Any = cl.Buffer.from_int_ptr(buffer._region[0])
-        # Views of an array share this object. The queues must stay adopted for as long as it lives.
-        memory._gpu_tether = (self, buffer, {})
-        return memory
+        except (_errors.OutOfMemoryError, _errors.BackPressureError):
+            pass
+        # Some drivers begin no work before a flush.
+        for queue in self._queues:
+            queue.flush()
+        try:
+            return self._context._patience.call(self._allocate, nbytes, True)
+        except _errors.OutOfMemoryError as error:
+            raise OutOfMemoryError(*error.args) from None
 
     def record_use(self, array: Array | cl.Buffer, queue: cl.CommandQueue) -> None:
-        """Makes one array safe on a queue that was not named. Call it before the first use there.
+        """Exempts one array from `only_named_queues`. Call it before the first use on `queue`.
 
-        That queue's later work is ordered after the array's uses so far. Non-blocking.
+        That queue's later work is ordered after the named queues' work so far. Non-blocking.
         """
-        handle = _checked(queue).int_ptr
+        _checked(queue)
         memory = array.base_data if isinstance(array, Array) else array
         if memory is None:
             return
-        kept: Any = getattr(memory, "_gpu_tether", (None, None, None))
-        allocator, buffer, unnamed = kept
-        if allocator is not self:
+        lease = getattr(memory, "_gpu_tether", None)
+        if lease is None or not self._pool.has_made(lease):
             raise ValueError("the array's memory is not from this allocator")
-        adopted = self._context._adopted_queue(handle) or self._context.adopt_queue(handle)
-        unnamed.setdefault(handle, adopted).record_use(buffer)
+        lease.escape()
+        for named in self._queues:
+            marker = cl.enqueue_marker(named)
+            named.flush()
+            cl.enqueue_barrier(queue, wait_for=[marker])
 
     def __repr__(self) -> str:
         return f"<gpu_tether.pyopencl.Allocator on {self._context.name}>"
+
+
+class _Default(Allocator):
+    """The one that `install` gives a context. It names no queue, and so keeps none alive."""
+
+    def __init__(self, context: cl.Context, budget: int | None) -> None:
+        self._queues = []
+        self._set_up(context, context.devices[0], budget, only_named_queues=False)
+
+
+def install(*, budget: int | None = None) -> None:
+    """Gives each `pyopencl.array.Array` that is made with no allocator the one of its context.
+
+    `budget` limits the bytes that each context's allocator reserves. A second call changes nothing,
+    and raises `ValueError` if it names another budget. Non-blocking.
+    """
+    budget = None if budget is None else _arrays.count(budget, "a budget")
+    construct: Any = Array.__init__
+    if hasattr(construct, "_gpu_tether_budget"):
+        if budget not in (None, construct._gpu_tether_budget):
+            raise ValueError("the allocator has been installed with another budget")
+        return
+    # By handle, since one context can have many Python objects. Those and the arrays hold them.
+    allocators: weakref.WeakValueDictionary[int, Allocator] = weakref.WeakValueDictionary()
+
+    def allocator_of(context: Any) -> Allocator | None:
+        if not hasattr(context, "_gpu_tether"):
+            found = allocators.get(context.int_ptr)
+            try:
+                found = found or allocators.setdefault(context.int_ptr, _Default(context, budget))
+            except (_errors.UnavailableError, _errors.UnsupportedError) as error:
+                if budget is not None:
+                    raise
+                warnings.warn(f"arrays keep PyOpenCL's own allocator: {error}", stacklevel=4)
+            context._gpu_tether = found
+        allocator: Allocator | None = context._gpu_tether
+        return allocator
+
+    def choose(given: Any, home: object) -> Any:
+        # A program may pass an array's allocator, which it takes for `None`, to another context.
+        if given is not None and type(given) is not _Default:
+            return given
+        home = home.context if isinstance(home, cl.CommandQueue) else home
+        return allocator_of(home) if isinstance(home, cl.Context) else given
+
+    _pyopencl_hooks.choose_allocators(choose)
+    vars(Array.__init__)["_gpu_tether_budget"] = budget
 
 
 def enqueue_copy(
@@ -146,15 +231,11 @@ def _checked(queue: cl.CommandQueue) -> cl.CommandQueue:
     return queue
 
 
-def _adopt_context(queue: cl.CommandQueue, budget: int | None = None) -> Context:
-    context, device = queue.context, queue.device
-    return Context.adopt("opencl", context.int_ptr, device.int_ptr, budget=budget)
-
-
 def _adopted(queue: Any) -> Queue:
     """The queue's twin for copies, which lasts as long as the queue does."""
     if not hasattr(queue, "_gpu_tether"):
-        queue._gpu_tether = _adopt_context(queue).adopt_queue(queue.int_ptr)
+        context = Context.adopt("opencl", queue.context.int_ptr, queue.device.int_ptr)
+        queue._gpu_tether = context.adopt_queue(queue.int_ptr)
     adopted: Queue = queue._gpu_tether
     return adopted
 

@@ -1,6 +1,6 @@
-"""Runs PyOpenCL's own `test_array.py` on PoCL, without and with our allocator, and compares.
+"""Runs PyOpenCL's own `test_array.py`, without and with `install()`, and compares.
 
-    pyopencl_arrays.py FOLDER [--sample] [--may-skip]
+    pyopencl_arrays.py FOLDER [--sample] [--platform NAME] [--may-skip]
 
 The file comes from the source distribution of the installed PyOpenCL, and is kept in FOLDER.
 """
@@ -47,7 +47,7 @@ def fetch(folder):
     return file
 
 
-def run(file, selection, allocator):
+def run(file, selection, platform, allocator):
     """Returns each test's outcome and its count of each kind of array."""
     report, log = file.with_name(f"{allocator}.json"), file.with_name(f"{allocator}.log")
     report.unlink(missing_ok=True)
@@ -55,8 +55,8 @@ def run(file, selection, allocator):
     command = [sys.executable, "-m", "pytest", "-c", os.devnull, "--rootdir", file.parent]
     command += ["-p", "no:cacheprovider", "-p", "allocator_plugin", "--verbose"]
     command += [f"--allocator={allocator}", f"--outcomes={report}", *selection]
-    # The first device of PoCL.
-    env = os.environ | {"PYTHONPATH": str(HERE), "PYOPENCL_TEST": "portable:0"}
+    paths = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
+    env = os.environ | {"PYTHONPATH": paths, "PYOPENCL_TEST": f"{platform.lower()}:0"}
     with log.open("w") as output:
         status = subprocess.run(command, cwd=file.parent, env=env, stdout=output, stderr=output)
     # Failing tests are compared like any others. A crash, or a run that was cut short, is not.
@@ -93,11 +93,11 @@ def summary(results):
     return f"{tests}; {users} used our pool. Arrays: {kinds}"
 
 
-def has_pocl():
+def has_platform(name):
     import pyopencl as cl
 
     try:
-        return any("Portable" in it.name for it in cl.get_platforms())
+        return any(name.lower() in it.name.lower() for it in cl.get_platforms())
     except cl.Error:
         return False
 
@@ -106,18 +106,21 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
     parser.add_argument("--sample", action="store_true")
+    parser.add_argument("--platform", default="Portable")
     parser.add_argument("--may-skip", action="store_true")
     arguments = parser.parse_args()
 
-    file = fetch(arguments.folder.resolve()) if has_pocl() else None
+    file = fetch(arguments.folder.resolve()) if has_platform(arguments.platform) else None
     if file is None:
-        why = "PyOpenCL's own tests: there is no PoCL, or pip cannot get their source"
+        why = f"PyOpenCL's own tests: no platform is {arguments.platform}, or pip cannot get them"
         if not arguments.may_skip or "opencl" in os.environ.get("GPU_TETHER_REQUIRE", ""):
             sys.exit(why)
         print(f"skipped: {why}")
         return
     selection = [f"{file.name}::{it}" for it in SAMPLE] if arguments.sample else [file.name]
-    default, ours = (run(file, selection, it) for it in ("default", "gpu_tether"))
+    default, ours = (
+        run(file, selection, arguments.platform, it) for it in ("default", "gpu_tether")
+    )
     print(f"PyOpenCL {version('pyopencl')}")
     print(f"default:    {summary(default)}\ngpu_tether: {summary(ours)}")
     if found := list(problems(default, ours)):
