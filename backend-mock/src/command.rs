@@ -120,7 +120,7 @@ impl State {
     }
 }
 
-fn copy(from: Span, to: Span) -> Outcome<Action> {
+pub(crate) fn copy(from: Span, to: Span) -> Outcome<Action> {
     if from.len == 0 || to.len == 0 {
         return Err(Misuse::ZeroSize.because("the copy is empty"));
     }

@@ -61,6 +61,7 @@ mod memory;
 mod mock;
 mod module;
 mod pages;
+mod peer;
 mod pinned;
 mod progress;
 mod sparse;

@@ -333,7 +333,12 @@ impl State {
         if self.wait_in_capture(id, fence)? {
             return Ok(());
         }
-        let fence = self.fences.get(context, fence.0)?;
+        self.order_after(id, context, fence)
+    }
+
+    /// Makes a queue that is not capturing wait for a fence of the context `owner`.
+    pub(crate) fn order_after(&mut self, id: LaneId, owner: ContextId, fence: RawFence) -> Outcome {
+        let fence = self.fences.get(owner, fence.0)?;
         let (target, mut clock) = (fence.mark, self.lanes[&id].clock.clone());
         for mark in fence.clock.marks() {
             clock.raise(mark, &self.lanes);

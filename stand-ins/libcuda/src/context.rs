@@ -14,7 +14,7 @@ use parking_lot::{Mutex, RwLock};
 use crate::code::{CONTEXT_IS_DESTROYED, INVALID_CONTEXT, Outcome, Refusal, misuse, require};
 use crate::driver::{DEVICE_COUNT, device};
 use crate::table::Table;
-use crate::{capture, cublas, event, graph, green, memory, module, stream};
+use crate::{capture, cublas, event, gate, graph, green, memory, module, stream};
 
 const FIRST_HANDLE: usize = 0xC000_0000;
 
@@ -285,6 +285,7 @@ exports! {
         capture::hazard()?;
         let life = current()?;
         capture::forbid_in_context(&life)?;
+        gate::note_wait();
         Ok(life.mock.synchronize()?)
     }
 

@@ -15,10 +15,9 @@ use crate::user_object::{self, in_destructor};
 
 pub(crate) const DEVICE_COUNT: usize = 2;
 pub(crate) const PAGE: usize = 2 << 20;
-pub(crate) const MEMORY: usize = 16 << 30;
 const MAX_VIOLATIONS: usize = 32;
 
-static DEVICES: OnceLock<[Device; DEVICE_COUNT]> = OnceLock::new();
+static DEVICES: OnceLock<Vec<Device>> = OnceLock::new();
 static VIOLATIONS: Mutex<Vec<String>> = Mutex::new(Vec::new());
 static CALLS: Mutex<BTreeMap<&'static str, u64>> = Mutex::new(BTreeMap::new());
 /// The code with which each named function fails next.
@@ -31,6 +30,32 @@ pub(crate) fn habits() -> &'static str {
 
 pub(crate) fn has_habit(habit: &str) -> bool {
     habits().split(',').any(|listed| listed == habit)
+}
+
+/// How many bytes each device has.
+pub(crate) fn memory() -> usize {
+    if has_habit("small") {
+        2 << 30
+    } else {
+        16 << 30
+    }
+}
+
+/// The list of visible devices ends at the first entry that names none.
+fn visible_count() -> usize {
+    let Ok(list) = std::env::var("CUDA_VISIBLE_DEVICES") else {
+        return DEVICE_COUNT;
+    };
+    let names_one = |entry: &&str| {
+        entry
+            .trim()
+            .parse()
+            .is_ok_and(|it: usize| it < DEVICE_COUNT)
+    };
+    list.split(',')
+        .take_while(names_one)
+        .count()
+        .min(DEVICE_COUNT)
 }
 
 fn is_stub() -> bool {
@@ -99,18 +124,19 @@ exports! {
         if is_stub() {
             return refuse(STUB_LIBRARY);
         }
-        if has_habit("no-device") {
+        if has_habit("no-device") || DEVICES.get().is_none() && visible_count() == 0 {
             return refuse(NO_DEVICE);
         }
         DEVICES.get_or_init(|| {
-            let first = Device::builder(Profile::Cuda).memory(MEMORY).page_size(PAGE).build();
-            [first.clone(), first.sibling()]
+            let first = Device::builder(Profile::Cuda).memory(memory()).page_size(PAGE).build();
+            let next = |last: &Device| Some(last.sibling());
+            std::iter::successors(Some(first), next).take(visible_count()).collect()
         });
         Ok(())
     }
 
     fn cuDeviceGetCount(count: &mut i32) {
-        *count = DEVICE_COUNT as i32;
+        *count = DEVICES.wait().len() as i32;
         Ok(())
     }
 
@@ -126,7 +152,7 @@ exports! {
     }
 
     fn cuDeviceTotalMem_v2(bytes: &mut usize, ordinal: i32) {
-        device(ordinal).map(|_| *bytes = MEMORY)
+        device(ordinal).map(|_| *bytes = memory())
     }
 
     fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, ordinal: i32) {

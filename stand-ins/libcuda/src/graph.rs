@@ -125,6 +125,12 @@ exports! {
         GRAPHS.remove(handle).map(drop)
     }
 
+    fn cuGraphGetNodes(handle: usize, nodes: usize, count: &mut usize) {
+        require(nodes == 0, "nodes have no handles here")?;
+        *count = GRAPHS.get(handle)?.steps()?.iter().filter(|it| matches!(it, Step::Work { .. })).count();
+        Ok(())
+    }
+
     fn cuGraphInstantiateWithFlags(handle: &mut usize, graph: usize, flags: u64) {
         const AUTO_FREE_ON_LAUNCH: u64 = 1;
         hazard()?;

@@ -8,6 +8,7 @@ use gpu_tether::backend::{Backend, RawFence, RawQueue};
 
 use crate::code::Outcome;
 use crate::context::Life;
+use crate::gate;
 
 /// What runs a stream's work, or that of one branch of a graph.
 pub(crate) struct Lane {
@@ -57,8 +58,12 @@ impl Lane {
     }
 
     pub(crate) fn wait_for(&self, fence: &Fence) -> Outcome {
-        // SAFETY: the mock checks its caller.
-        self.run(|_| Ok(unsafe { self.life.mock.wait_for_fence(self.queue, fence.raw) }?))
+        let (mock, owner) = (&self.life.mock, &fence.lane.life);
+        self.run(|_| match owner.is(&self.life) {
+            // SAFETY: the mock checks its caller.
+            true => Ok(unsafe { mock.wait_for_fence(self.queue, fence.raw) }?),
+            false => Ok(mock.wait_across(self.queue, &owner.mock, fence.raw)?),
+        })
     }
 
     pub(crate) fn synchronize(&self) -> Outcome {
@@ -90,6 +95,8 @@ impl Fence {
         let is_complete = answer.unwrap_or(Ok(true))?;
         if is_complete {
             self.lane.seen.fetch_max(self.covers, SeqCst);
+        } else {
+            gate::note_poll();
         }
         Ok(is_complete)
     }

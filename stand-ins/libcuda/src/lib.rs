@@ -15,6 +15,7 @@
 //! | Habit | Effect |
 //! |---|---|
 //! | `no-device` | `cuInit` finds no device |
+//! | `small` | each device has 2 GiB, and not 16 |
 //! | `integrated` | the device shares the host's memory, and reports none as free, as when caches fill it |
 //! | `no-addresses` | virtual memory is advertised, but no address can be reserved, as on some virtual GPUs |
 //! | `no-pages` | no virtual memory |
@@ -24,6 +25,8 @@
 //! | `waits:NAME`, `hangs:NAME` | that function first waits for the device, as may `exit`; it never returns |
 //! | `fails:NAME`, `ignores:NAME` | that function does nothing, and returns an error; returns success |
 //!
+//! `CUDA_VISIBLE_DEVICES` is read by `cuInit`, and may list the devices by number.
+//!
 //! A copy that is loaded from a folder named `stubs` fails to start, as a toolkit's stub does.
 //!
 //! Tests steer it through exports of its own:
@@ -31,6 +34,7 @@
 //! | Export | Does |
 //! |---|---|
 //! | `standInHold`, `standInOpen` | holds a stream until a gate is opened |
+//! | `standInHoldUntilAwaited` | the same, or until a thread waits for a device or keeps polling |
 //! | `standInFailNext`, `standInCalls` | fails a function once; counts its calls |
 //! | `standInAwaitDestructors` | waits for the user objects of destroyed graphs |
 //! | `standInViolations`, `standInVerdict` | takes the violations; the latter counts leaks too |
@@ -55,6 +59,7 @@ mod cublas;
 mod driver;
 mod event;
 mod flaws;
+mod gate;
 mod gl;
 mod graph;
 mod green;

@@ -11,8 +11,8 @@ use crate::code::{
     HOST_MEMORY_ALREADY_REGISTERED, INVALID_VALUE, Outcome, misuse, refuse, require,
 };
 use crate::context::{Life, current};
-use crate::driver::{MEMORY, has_habit};
-use crate::pages;
+use crate::driver::{has_habit, memory};
+use crate::{gate, pages};
 
 struct Allocation {
     life: Arc<Life>,
@@ -53,6 +53,16 @@ fn owner_of(address: usize) -> Option<(MemoryKind, i32)> {
         return Some((allocation.kind, allocation.life.ordinal));
     }
     pages::owner_of(address)
+}
+
+/// The context that created the memory at `address`.
+pub(crate) fn life_of(address: usize) -> Option<Arc<Life>> {
+    if let Some((start, (allocation, bytes))) = ALLOCATIONS.lock().range(..=address).next_back()
+        && address - start < *bytes
+    {
+        return Some(allocation.life.clone());
+    }
+    pages::life_of(address)
 }
 
 pub(crate) fn is_registered(address: usize, len: usize) -> bool {
@@ -114,6 +124,7 @@ pub(crate) fn allocate(kind: MemoryKind, bytes: usize) -> Outcome<usize> {
 
 pub(crate) fn free(kind: MemoryKind, address: usize) -> Outcome {
     hazard()?;
+    gate::note_wait();
     let Some((allocation, _)) = ALLOCATIONS.lock().remove(&address) else {
         return misuse(INVALID_VALUE, format!("{address:#x} is no live allocation"));
     };
@@ -135,7 +146,7 @@ exports! {
         hazard()?;
         // SAFETY: the mock checks its caller. It counts what every context of the device holds.
         let left = unsafe { current()?.mock.available_bytes(MemoryKind::Device) }?;
-        (*free, *total) = (left.filter(|_| !has_habit("integrated")).unwrap_or(0), MEMORY);
+        (*free, *total) = (left.filter(|_| !has_habit("integrated")).unwrap_or(0), memory());
         Ok(())
     }
 

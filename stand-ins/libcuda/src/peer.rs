@@ -1,41 +1,41 @@
-//! Copies from the current device's pages to another's. The mock's devices share no memory, so the
-//! bytes go through the host, and the call returns when they have arrived.
+//! Copies that reach another context's memory. They are ordered and judged like any other work.
 
 use gpu_tether::backend::MemoryKind::Device;
 
 use crate::code::{INVALID_VALUE, Outcome, refuse, require};
-use crate::context::current;
 use crate::driver::device;
 use crate::lane::Lane;
+use crate::memory::{life_of, resolve};
 use crate::pages;
-use crate::transfer::{download, operand};
+use crate::stream::enqueue;
 
-/// Whether `address` is in a page of another device than the current one.
-pub(crate) fn is_abroad(address: usize) -> bool {
-    let owner = pages::owner_of(address).zip(current().ok());
-    owner.is_some_and(|((kind, ordinal), life)| kind == Device && ordinal != life.ordinal)
+/// Whether `address` is memory of another device's context, pinned or not.
+pub(crate) fn is_abroad(lane: &Lane, address: usize) -> bool {
+    life_of(address).is_some_and(|life| life.ordinal != lane.life.ordinal)
 }
 
-/// An ordinary copy needs the destination's pages to let the current device in.
-pub(crate) fn copy_if_allowed(to: usize, from: usize, bytes: usize, stream: usize) -> Outcome {
-    if !pages::admits_peer(to, bytes) {
+/// An ordinary copy reaches any plain allocation, but only those pages that let its device in.
+pub(crate) fn copy_if_allowed(lane: &Lane, to: usize, from: usize, bytes: usize) -> Outcome {
+    let is_shut = |address| {
+        let is_page = pages::owner_of(address).is_some_and(|(kind, _)| kind == Device);
+        is_page && is_abroad(lane, address) && !pages::admits_peer(address, bytes)
+    };
+    if is_shut(to) || is_shut(from) {
         return refuse(INVALID_VALUE);
     }
-    copy(to, from, bytes, stream)
+    copy(lane, to, from, bytes)
 }
 
-fn copy(to: usize, from: usize, bytes: usize, stream: usize) -> Outcome {
-    let Some(life) = pages::life_of(to) else {
-        return require(false, "only copies to a peer's pages are simulated");
+fn copy(lane: &Lane, to: usize, from: usize, bytes: usize) -> Outcome {
+    let (source, destination) = (resolve(from, bytes)?, resolve(to, bytes)?);
+    let Some((sender, receiver)) = life_of(from).zip(life_of(to)) else {
+        return require(false, "the memory was freed during the call");
     };
-    let mut staged = vec![0u8; bytes];
-    download(staged.as_mut_ptr(), from, bytes, stream)?;
-    let (lane, operands) = (Lane::new(life)?, [operand(to, bytes, true)?]);
-    lane.run(|lane| {
-        let mock = &lane.life.mock;
-        Ok(mock.launch(lane.queue, None, &operands, move |it| it.write(0, &staged))?)
-    })?;
-    lane.synchronize()
+    let ends = [
+        (&sender.mock, source.0, source.1),
+        (&receiver.mock, destination.0, destination.1),
+    ];
+    Ok(lane.life.mock.copy_across(lane.queue, ends)?)
 }
 
 exports! {
@@ -44,8 +44,8 @@ exports! {
     }
 
     fn cuMemcpyPeerAsync(to: usize, to_context: usize, from: usize, from_context: usize, bytes: usize, stream: usize) {
-        let owns = |context, address| pages::life_of(address).is_some_and(|life| life.handle == context);
-        require(owns(to_context, to) && owns(from_context, from), "the pages are not those contexts'")?;
-        copy(to, from, bytes, stream)
+        let owns = |context, address| life_of(address).is_some_and(|life| life.handle == context);
+        require(owns(to_context, to) && owns(from_context, from), "the memory is not those contexts'")?;
+        enqueue(stream, move |lane| copy(lane, to, from, bytes))
     }
 }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, ThreadId};
 
-use gpu_tether_mock::Gate;
 use parking_lot::Mutex;
 
 use crate::capture::{self, hazard};
@@ -21,7 +20,6 @@ const PER_THREAD: usize = 2;
 static STREAMS: Table<Stream> = Table::new("stream", 0x5000_0000);
 /// The legacy and per-thread streams that have been used.
 static IMPLICIT: Mutex<Vec<Arc<Stream>>> = Mutex::new(Vec::new());
-static GATES: Table<Gate> = Table::new("gate", 0x6000_0000);
 
 pub(crate) struct Stream {
     pub(crate) lane: Arc<Lane>,
@@ -208,19 +206,5 @@ exports! {
             true => Ok(()),
             false => refuse(NOT_READY),
         }
-    }
-
-    // Enqueues work that lasts until `standInOpen(gate)`.
-    fn standInHold(handle: usize, gate: &mut usize) {
-        enqueue_now(handle, |lane| {
-            let shut = lane.life.device.gate();
-            lane.life.mock.hold(lane.queue, &shut)?;
-            *gate = GATES.insert(shut);
-            Ok(())
-        })
-    }
-
-    fn standInOpen(gate: usize) {
-        GATES.remove(gate).map(|gate| gate.open())
     }
 }

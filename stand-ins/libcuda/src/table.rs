@@ -7,6 +7,9 @@ use parking_lot::Mutex;
 
 use crate::code::{INVALID_HANDLE, Outcome, misuse};
 
+/// Real handles are aligned pointers, and PyTorch takes an odd stream for one of its own.
+const SPACING: usize = 16;
+
 /// The live objects of one type.
 pub(crate) struct Table<T> {
     noun: &'static str,
@@ -38,7 +41,7 @@ impl<T> Table<T> {
         let handle = slots
             .released
             .pop_first()
-            .unwrap_or(self.base + slots.live.len());
+            .unwrap_or(self.base + slots.live.len() * SPACING);
         slots.live.insert(handle, Arc::new(object));
         handle
     }

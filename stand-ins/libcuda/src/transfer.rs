@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use crate::code::{Outcome, require};
 use crate::memory::resolve;
+use crate::peer;
 use crate::stream::{LEGACY, Stream, enqueue, enqueue_now, synchronize};
 
 /// The `bytes` at `address`, as a kernel's argument.
@@ -20,10 +21,10 @@ pub(crate) fn operand(address: usize, bytes: usize, writable: bool) -> Outcome<A
 
 /// Copies between memory that the driver knows.
 fn copy(to: usize, from: usize, bytes: usize, stream: usize) -> Outcome {
-    if crate::peer::is_abroad(to) {
-        return crate::peer::copy_if_allowed(to, from, bytes, stream);
-    }
     enqueue(stream, move |lane| {
+        if peer::is_abroad(lane, to) || peer::is_abroad(lane, from) {
+            return peer::copy_if_allowed(lane, to, from, bytes);
+        }
         let (mock, queue) = (&lane.life.mock, lane.queue);
         let (source, destination) = (resolve(from, bytes)?, resolve(to, bytes)?);
         // SAFETY: the mock checks its caller.
