@@ -5,6 +5,7 @@ mod bench;
 mod bindings;
 #[path = "../../tests/src/bin/runner/app/cli.rs"]
 mod cli;
+mod frameworks;
 mod hardware;
 mod model;
 mod mutants;
@@ -42,6 +43,8 @@ enum Command {
     Model(model::Arguments),
     /// Break a copy of the core on purpose, and expect the checks to notice
     Mutants(mutants::Arguments),
+    /// Run the real PyTorch and CuPy on a simulated driver, without and with our allocator
+    Frameworks(frameworks::Arguments),
     /// Run PyOpenCL's own array tests without and with our allocator, and compare them
     Pyopencl(bindings::python::Arguments),
     /// Run the core's tests and the workloads under ThreadSanitizer and AddressSanitizer
@@ -61,6 +64,7 @@ fn main() -> ExitCode {
         Command::Api(arguments) => api::run(&arguments),
         Command::Model(arguments) => model::run(&arguments),
         Command::Mutants(arguments) => mutants::run(&arguments),
+        Command::Frameworks(arguments) => frameworks::run(&arguments),
         Command::Pyopencl(arguments) => bindings::python::pyopencl(&arguments),
         Command::Sanitize(arguments) => sanitize::run(&arguments),
         Command::Soak(_) => soak::run(),

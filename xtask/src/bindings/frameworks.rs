@@ -9,8 +9,8 @@ use anyhow::{Context, Result};
 
 use crate::workspace;
 
-const TORCH: &str = "2.16.0";
-const CUPY: &str = "cupy-cuda13x==14.2.0";
+pub const TORCH: &str = "2.16.0";
+pub const CUPY: &str = "cupy-cuda13x==14.2.0";
 
 /// Gets what `tests/cuda/upstream.py` reads, unless it is there. Returns `None` if pip cannot.
 pub fn fetch(pip: impl Fn(&str) -> Command) -> Result<Option<PathBuf>> {
