@@ -12,7 +12,7 @@ use gpu_tether::backend::{
 use gpu_tether::{Error, Ownership, Result};
 
 use crate::device::Device;
-use crate::driver::{Driver, call, fatal, is};
+use crate::driver::{Driver, call, call_optional, fatal, is};
 use crate::events::Events;
 use crate::graph::OwnStreams;
 use crate::memory::Memory;
@@ -349,6 +349,12 @@ unsafe impl Backend for Cuda {
                 _ => driver.check("cuMemsetD32Async", abi::INVALID_VALUE),
             }
         }
+    }
+
+    unsafe fn wait_for_device(&self) -> DriverResult {
+        let _scope = self.native.enter()?;
+        // SAFETY: the call takes nothing, and the context is current.
+        unsafe { call_optional!(self.native.driver, cuCtxSynchronize()) }
     }
 
     unsafe fn capture_of(&self, queue: RawQueue) -> DriverResult<Capturing> {

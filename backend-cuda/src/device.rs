@@ -1,12 +1,16 @@
 //! The devices that the driver sees.
 
 use std::ffi::{c_int, c_uint};
+use std::ptr;
 
-use cudarc::driver::sys::CUdevice;
-use gpu_tether::backend::DriverResult;
+use cudarc::driver::sys::{CUdevice, CUstream};
+use gpu_tether::backend::{Capturing, DriverResult};
 use gpu_tether::{Error, Result};
 
-use crate::driver::{Driver, call, text_of};
+use crate::abi;
+use crate::driver::{Driver, call, call_optional, text_of};
+use crate::graph::capture_of;
+use crate::native::Scope;
 
 /// A CUDA device.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,11 +38,47 @@ pub fn devices() -> Result<Vec<Device>> {
         .collect()
 }
 
+/// The ordinal of the device that a stream runs on. It is `None` for a default stream, whose handle
+/// serves every device, and for one that is capturing, which must not be asked (R13).
+///
+/// *May block* while the driver starts.
+///
+/// # Safety
+/// `stream` is live.
+pub unsafe fn device_of_stream(stream: CUstream) -> Result<Option<usize>> {
+    let driver = Driver::get()?;
+    let (mut context, mut device) = (ptr::null_mut(), 0);
+    // SAFETY: the caller's promise, which covers the stream's context. The outputs are valid.
+    unsafe {
+        let mut scope = Scope::relaxed(driver)?;
+        if stream.addr() <= abi::STREAM_PER_THREAD || capture_of(driver, stream)? != Capturing::No {
+            return Ok(None);
+        }
+        call_optional!(driver, cuStreamGetCtx(stream, &mut context))?;
+        scope.push(context)?;
+        call_optional!(driver, cuCtxGetDevice(&mut device))?;
+    }
+    ordinal_of(driver, device).map(Some)
+}
+
 fn count(driver: &Driver) -> DriverResult<usize> {
     let mut count = 0;
     // SAFETY: the output is valid.
     unsafe { call!(driver, cuDeviceGetCount(&mut count)) }?;
     Ok(usize::try_from(count).unwrap_or(0))
+}
+
+fn ordinal_of(driver: &Driver, handle: CUdevice) -> Result<usize> {
+    for ordinal in 0..count(driver)? {
+        let mut listed = 0;
+        // SAFETY: the output is valid.
+        unsafe { call!(driver, cuDeviceGet(&mut listed, ordinal as c_int)) }?;
+        if listed == handle {
+            return Ok(ordinal);
+        }
+    }
+    let why = "the context's device is not among those that the driver lists";
+    Err(Error::Unavailable(why.into()))
 }
 
 impl Device {
@@ -68,14 +108,7 @@ impl Device {
     }
 
     pub(crate) fn with_handle(driver: &Driver, handle: CUdevice) -> Result<Self> {
-        for ordinal in 0..count(driver)? {
-            let device = Self::find(driver, ordinal)?;
-            if device.handle == handle {
-                return Ok(device);
-            }
-        }
-        let why = "the context's device is not among those that the driver lists";
-        Err(Error::Unavailable(why.into()))
+        Self::find(driver, ordinal_of(driver, handle)?)
     }
 
     /// An attribute, or `None` if the driver is too old to know it.

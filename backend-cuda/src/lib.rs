@@ -45,7 +45,7 @@ pub use cudarc;
 
 pub use adopt::{adopt_stream, device_region};
 pub use backend::{Cuda, Options};
-pub use device::{Device, devices};
+pub use device::{Device, device_of_stream, devices};
 pub use foreign::{check, device_pointer, with_stream};
 pub use idle::keep_until_idle;
 pub use kernel::{Kernel, Shape};

@@ -230,7 +230,7 @@ pub(crate) struct Scope {
 
 impl Scope {
     #[inline]
-    fn relaxed(driver: &'static Driver) -> DriverResult<Self> {
+    pub(crate) fn relaxed(driver: &'static Driver) -> DriverResult<Self> {
         let mut mode = abi::CAPTURE_MODE_RELAXED;
         // SAFETY: the argument is a valid mode, and is overwritten with the caller's.
         unsafe { call!(driver, cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
@@ -243,7 +243,7 @@ impl Scope {
     }
 
     #[inline]
-    fn push(&mut self, context: CUcontext) -> DriverResult {
+    pub(crate) fn push(&mut self, context: CUcontext) -> DriverResult {
         // SAFETY: the callers have just found the context alive.
         unsafe { call!(self.driver, cuCtxPushCurrent_v2(context)) }?;
         self.pushed = true;

@@ -200,6 +200,10 @@ unsafe impl Backend for Mock {
         self.as_gl_sharing()
     }
 
+    unsafe fn wait_for_device(&self) -> DriverResult {
+        self.synchronize()
+    }
+
     unsafe fn available_bytes(&self, kind: MemoryKind) -> DriverResult<Option<usize>> {
         self.port
             .call(Call::AvailableBytes)

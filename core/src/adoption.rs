@@ -85,7 +85,7 @@ impl Queue {
         self.declare(buffer.into().span, false)
     }
 
-    fn declare(&self, span: Span<'_>, is_ordered: bool) -> Result<()> {
+    pub(crate) fn declare(&self, span: Span<'_>, is_ordered: bool) -> Result<()> {
         self.check_adopted()?;
         self.lane.shared.check()?;
         if span.shared.id != self.lane.shared.id {

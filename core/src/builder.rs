@@ -26,9 +26,9 @@ pub(crate) struct Options {
 #[must_use]
 pub struct Builder {
     backend: Box<dyn Backend>,
-    info: Info,
+    pub(crate) info: Info,
     options: Options,
-    hook: Option<Arc<CollectHook>>,
+    pub(crate) hook: Option<Arc<CollectHook>>,
     diagnostics: Settings,
 }
 

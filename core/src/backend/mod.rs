@@ -328,6 +328,16 @@ pub unsafe trait Backend: Any + Send + Sync {
         false
     }
 
+    /// Blocks until all that any queue of the native context holds has finished, whoever made the
+    /// queue. Unlike the other methods, it may break a capture. Needed for a
+    /// [`StreamCache`](crate::StreamCache).
+    ///
+    /// # Safety
+    /// See [the core's promises](Backend#what-the-core-promises).
+    unsafe fn wait_for_device(&self) -> DriverResult {
+        Err(DriverError::missing("wait_for_device"))
+    }
+
     /// Says whether a queue is capturing, without disturbing that. This and the five methods after
     /// it are needed if [`Info::graphs`] is set.
     ///

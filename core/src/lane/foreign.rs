@@ -35,6 +35,11 @@ pub(crate) enum Kind {
         /// The adopted lane that this one shadows. Without one, the native queue is the capture's.
         host: Option<Arc<Lane>>,
     },
+    /// See `keyed`.
+    Keyed {
+        /// It holds a graph pool's memory, for as long as it has a handle.
+        is_private: bool,
+    },
 }
 
 #[derive(Default)]
@@ -173,9 +178,12 @@ impl Lane {
         self.recording().is_some()
     }
 
-    /// Whether this lane has captured a graph that is not gone yet (4).
+    /// Whether this lane holds memory for a graph that is not gone yet (4).
     pub(crate) fn serves_graph(&self) -> bool {
-        self.is_capturing() && !self.has_passed(Tick::GONE)
+        match self.kind {
+            Kind::Keyed { is_private } => is_private && !self.is_dropped(),
+            _ => self.is_capturing() && !self.has_passed(Tick::GONE),
+        }
     }
 
     pub(crate) fn host(&self) -> Option<&Arc<Self>> {
@@ -193,13 +201,16 @@ impl Lane {
 
     /// Whether the native queue is the core's to wait for and to release.
     pub(crate) fn owns_native_queue(&self) -> bool {
-        !self.is_borrowed() && self.host().is_none()
+        !self.is_borrowed() && self.host().is_none() && !self.is_keyed()
     }
 
     /// A tick that follows all that has been enqueued, seen or not (1).
     #[cold]
     pub(crate) fn open_tick(&self) -> Tick {
         let mut line = self.line.lock();
+        if self.is_keyed() {
+            return Tick(self.issued()).next();
+        }
         if !self.is_adopted() && self.host().is_none() {
             return line.newest.max(line.tenure.owed);
         }
@@ -213,7 +224,7 @@ impl Lane {
         match self.kind {
             Kind::Own => Tick::ANY,
             Kind::Adopted(_) => self.newest(),
-            Kind::Capturing { .. } => self.passed(),
+            Kind::Capturing { .. } | Kind::Keyed { .. } => self.passed(),
         }
     }
 

@@ -12,6 +12,7 @@
 
 mod foreign;
 mod front;
+mod keyed;
 mod progress;
 mod waiters;
 mod waits;

@@ -46,7 +46,7 @@ pub(crate) struct Arena {
     pub(super) inbox: Inbox<Node>,
     /// The address and size of the newest device buffer's node. Hints, which `take_again` checks.
     newest: (AtomicUsize, AtomicUsize),
-    pub(super) lane: Arc<Lane>,
+    pub(crate) lane: Arc<Lane>,
     pub(super) kind: MemoryKind,
     pub(super) state: Mutex<State>,
 }
@@ -282,6 +282,33 @@ impl Arena {
             self.settle(steps);
         }
         Ok(())
+    }
+
+    /// Frees the retired blocks whose uses have finished, if there are any.
+    pub(crate) fn reclaim(&self) -> Result<()> {
+        let has_retired = !self.state.lock().retired.is_empty();
+        has_retired.then(|| self.catch_up(STEPS)).unwrap_or(Ok(()))
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        let totals = self.state.lock().totals;
+        totals.buffers + totals.retired == 0
+    }
+
+    /// Whether memory could leave this arena, or come free, but for uses that have not passed.
+    pub(crate) fn has_tied_memory(&self) -> bool {
+        let (mut state, passed) = (self.state.lock(), self.lane.passed());
+        let State {
+            backing,
+            blocks,
+            totals,
+            ..
+        } = &mut *state;
+        let mut spare = |until| match backing {
+            Backing::Pages(space) => space.free_pages(blocks, until),
+            Backing::Segments(segments) => segments.idle(blocks, 1, until).len(),
+        };
+        totals.retired > 0 || spare(Tick::ANY) > spare(passed)
     }
 
     pub(crate) fn validate(&self) {

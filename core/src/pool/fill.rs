@@ -99,7 +99,7 @@ impl Arena {
         let least = size.next_multiple_of(page);
         // With room to grow, or each larger request would need a range of its own.
         let modest = least.saturating_mul(2).max(SMALLEST_RANGE * page);
-        let share = store.limit.saturating_mul(4).min(LARGEST_RANGE) / store.arena_count();
+        let share = store.budget.saturating_mul(4).min(LARGEST_RANGE) / store.arena_count();
         let ample = share.max(has).max(least).next_multiple_of(page);
         let mut len = match addresses_are_limited() {
             true => ample.min(modest),
@@ -138,7 +138,7 @@ impl Arena {
     ) -> Result<Attempt> {
         let store = self.store();
         let survey = store.survey(self, urgency);
-        if survey.used.saturating_add(request.size) > store.limit {
+        if survey.used.saturating_add(request.size) > store.limit() {
             return Ok(Attempt::OverBudget);
         }
         if urgency == Urgency::Shortage || holes.len() > FEW_PAGES {
@@ -165,7 +165,7 @@ impl Arena {
         let mut created =
             self.create_pages(holes, store.roomy_until(survey.used + request.size), page);
         if lacking(holes) > 0 {
-            *tick = self.donate(holes, 0, Tick::ANY, page, urgency).max(*tick);
+            *tick = (self.donate(holes, 0, self.movable_until(urgency), page, urgency)).max(*tick);
         }
         if lacking(holes) > 0 {
             survey
@@ -175,10 +175,10 @@ impl Arena {
             take_idle_pages(holes, NEIGHBOUR_KEEPS);
         }
         if created.is_ok() {
-            created = self.create_pages(holes, store.limit, page);
+            created = self.create_pages(holes, store.limit(), page);
         }
         take_idle_pages(holes, 0);
-        if urgency == Urgency::Shortage && lacking(holes) > 0 && !self.lane.is_capturing() {
+        if urgency == Urgency::Shortage && lacking(holes) > 0 && self.lane.can_follow() {
             *tick = self
                 .take_busy_pages(&survey.neighbours, holes, page)?
                 .max(*tick);
@@ -199,11 +199,29 @@ impl Arena {
 
     /// How many free pages could be moved here with no host wait.
     fn movable_pages(&self, neighbours: &[Arc<Self>]) -> usize {
-        let spare = |it: &Arc<Self>| match self.lane.is_capturing() {
-            true => it.free_pages(it.lane.passed()),
-            false => it.free_pages(it.lane.followable()),
+        let spare = |it: &Arc<Self>| match self.lane.can_follow() {
+            true => it.free_pages(it.lane.followable()),
+            false => it.free_pages(it.lane.passed()),
         };
-        self.free_pages(Tick::ANY) + neighbours.iter().map(spare).sum::<usize>()
+        self.free_pages(self.movable_until(Urgency::Shortage))
+            + neighbours.iter().map(spare).sum::<usize>()
+    }
+
+    /// The latest use that a page may have and still move within this arena.
+    ///
+    /// A move leaves a mapping that stays until that use has passed, which on a keyed lane may be
+    /// never. There the pool grows instead, once such mappings are many.
+    fn movable_until(&self, urgency: Urgency) -> Tick {
+        let passed = self.lane.passed();
+        // A graph cannot wait for the device, and its moves end with its capture.
+        let is_last_hope = urgency == Urgency::Shortage && self.lane.serves_graph();
+        if !self.lane.is_keyed() || is_last_hope {
+            return Tick::ANY;
+        }
+        match self.state.lock().pages().0.has_many_stale(passed) {
+            true => passed,
+            false => Tick::ANY,
+        }
     }
 
     fn free_pages(&self, until: Tick) -> usize {

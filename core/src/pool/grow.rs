@@ -86,7 +86,7 @@ impl Arena {
                     // The driver may have less than the budget, so ask for no more than is needed.
                     Urgency::Shortage => request.size,
                 };
-                let mut grant = store.grant(request.size..=wanted, store.limit);
+                let mut grant = store.grant(request.size..=wanted, store.limit());
                 let size = grant.bytes() & !(store.info.alignment - 1);
                 if size == 0 {
                     return Ok(Attempt::OverBudget);
@@ -126,7 +126,7 @@ impl Arena {
     pub(super) fn lend(&self, request: Request, asker: &Self) -> Option<Lease> {
         let until = if std::ptr::eq(self, asker) {
             Tick::ANY
-        } else if self.lane.is_capturing() || asker.lane.is_capturing() {
+        } else if !self.lane.can_follow() || !asker.lane.can_follow() {
             return None;
         } else {
             self.lane.followable()

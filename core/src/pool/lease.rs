@@ -94,6 +94,11 @@ impl Lease {
         self.node().region
     }
 
+    /// The block's size.
+    pub(crate) fn size(&self) -> usize {
+        self.node().size
+    }
+
     #[inline]
     pub(crate) fn span(&self) -> Span<'_> {
         let (node, home) = (self.node(), self.home());

@@ -204,6 +204,12 @@ impl Space {
         slots.filter(|&slot| self.can_spare(slot, until)).count()
     }
 
+    /// Whether the stale slots that cannot be unmapped yet are as many as the pages.
+    pub(super) fn has_many_stale(&self, passed: Tick) -> bool {
+        let is_stuck = |&slot: &usize| !self.backed.contains(slot) && self.last_use[slot] > passed;
+        (0..self.mappings.len()).filter(is_stuck).count() >= self.backed_count
+    }
+
     /// The slot of this arena that `page` backs, if it is known to be free.
     fn free_home(&self, page: &Counted<Page>, blocks: &Blocks) -> Option<usize> {
         let home = page.home.load(Relaxed);

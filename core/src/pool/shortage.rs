@@ -39,7 +39,7 @@ impl Arena {
             driver_refused: false,
             waiting_can_help: false,
         };
-        if request.size > self.store().limit {
+        if request.size > self.store().limit() {
             return Err(ladder.out_of_memory());
         }
         let lease = ladder.climb(patience)?;
@@ -225,7 +225,7 @@ impl Ladder<'_> {
     fn follow_retired(&self) -> Result<bool> {
         let arena = self.arena;
         let has_retired = arena.kind == MemoryKind::Device
-            && !arena.lane.is_capturing()
+            && arena.lane.can_follow()
             && !arena.state.lock().retired.is_empty();
         Ok(has_retired && self.could_reclaim(&self.stats().0) && arena.follow_retired()?)
     }
@@ -313,8 +313,10 @@ impl Ladder<'_> {
             }
             // In a capture, what is still in flux may be waiting for a fence that must follow it.
             let is_cut_off = is_late && self.arena.lane.is_capturing();
-            let changing =
-                (was_in_flux || in_flux) && !is_cut_off || needed(&stats) < needed(&before);
+            // The reaper may have taken pages and released them, all during the attempt.
+            let has_shrunk =
+                needed(&stats) < needed(&before) || stats.reserved_bytes < before.reserved_bytes;
+            let changing = (was_in_flux || in_flux) && !is_cut_off || has_shrunk;
             if !(trim.is_some() || in_transit || changing && self.device_could_fit(&stats)?) {
                 return Ok(None);
             }

@@ -15,7 +15,7 @@ use crate::builder::Options;
 use crate::lane::Lane;
 use crate::shared::Child;
 use crate::sync::Mutex;
-use crate::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use crate::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use crate::{MemoryStats, Result};
 
 /// How many other arenas an ordinary allocation looks at, so that its cost does not grow with them.
@@ -29,8 +29,9 @@ pub(crate) struct Store {
     pub(super) kind: MemoryKind,
     pub(super) info: MemoryInfo,
     pub(super) windows: bool,
-    /// The most that may be reserved.
-    pub(super) limit: usize,
+    /// The most that may ever be reserved, and the most that may be now. The second orders nothing.
+    pub(super) budget: usize,
+    limit: AtomicUsize,
     pub(super) sizing: Sizing,
     /// The largest buffer that there can be.
     pub(super) largest: usize,
@@ -95,7 +96,8 @@ impl Store {
             kind,
             info: memory.clone(),
             windows: info.windows && kind == MemoryKind::Device,
-            limit,
+            budget: limit,
+            limit: AtomicUsize::new(limit),
             sizing: Sizing::new(limit, budget.is_some(), memory.alignment, aligned),
             largest: aligned,
             max_retired: options
@@ -104,6 +106,30 @@ impl Store {
             turn_taken: AtomicBool::new(false),
             state: Mutex::default(),
         }
+    }
+
+    pub(super) fn limit(&self) -> usize {
+        self.limit.load(Relaxed)
+    }
+
+    /// What is reserved beyond the new limit stays until a trim.
+    pub(crate) fn set_limit(&self, bytes: usize) {
+        self.limit.store(bytes.min(self.budget), Relaxed);
+    }
+
+    pub(crate) fn reserved_bytes(&self) -> usize {
+        self.state.lock().reserved
+    }
+
+    pub(crate) fn retired_bytes(&self) -> usize {
+        let retired = |arena: &Arc<Arena>| arena.state.lock().totals.retired;
+        self.arenas().iter().map(retired).sum()
+    }
+
+    /// Retires what has been dropped in a lane's arena, unless that has ended.
+    pub(crate) fn note_drops_of(&self, lane: &Lane) {
+        let arena = self.state.lock().arenas.get(&lane.id).cloned();
+        arena.inspect(|(arena, _)| arena.note_drops());
     }
 
     /// Pads a size, unless no buffer can be that large.
@@ -188,7 +214,7 @@ impl Store {
     pub(super) fn roomy_until(&self, used: usize) -> usize {
         let mut state = self.state.lock();
         state.peak_used = state.peak_used.max(used);
-        (state.peak_used + state.peak_used / MARGIN).min(self.limit)
+        (state.peak_used + state.peak_used / MARGIN).min(self.limit())
     }
 
     /// Grants as much of `bytes` as fits under `ceiling`, or nothing if the least does not.
@@ -211,7 +237,7 @@ impl Store {
     /// How much more the limit allows.
     pub(super) fn room(&self) -> usize {
         let state = self.state.lock();
-        self.limit.saturating_sub(state.reserved + state.granted)
+        self.limit().saturating_sub(state.reserved + state.granted)
     }
 
     pub(super) fn take_turn(&self) -> Option<Turn<'_>> {
@@ -264,7 +290,7 @@ impl Store {
     }
 
     pub(super) fn pressure_step(&self) -> usize {
-        self.limit / PRESSURE_STEPS + 1
+        self.budget / PRESSURE_STEPS + 1
     }
 
     pub(crate) fn settle(&self) {
@@ -290,7 +316,7 @@ impl Store {
         let mut stats = MemoryStats {
             reserved_bytes: store.reserved,
             peak_reserved_bytes: store.peak_reserved,
-            limit_bytes: self.limit,
+            limit_bytes: self.limit(),
             free_bytes: spare,
             ..MemoryStats::default()
         };
@@ -318,7 +344,8 @@ impl Store {
                 stats.quarantined_bytes += free;
             } else {
                 stats.free_bytes += free;
-                in_flux = true;
+                // A keyed lane does not get on by itself.
+                in_flux |= !arena.lane.is_keyed();
             }
         }
         if has_failed {
@@ -337,7 +364,7 @@ impl Arena {
     pub(super) fn look_at_pressure(&self) {
         let (shared, store) = (self.shared(), self.store());
         let used = store.survey(self, Urgency::Ordinary).used;
-        if used as f64 >= store.limit as f64 * shared.options.pressure_threshold {
+        if used as f64 >= store.limit() as f64 * shared.options.pressure_threshold {
             shared.pressure.store(true, Relaxed);
         }
     }

@@ -1,7 +1,7 @@
 //! R14: a function that says *finalizer-safe* costs what a drop does, which is nothing.
 
 use gpu_tether::backend::{DriverError, Region, Scalar, Severity};
-use gpu_tether::{Arg, Cancel, CloseReport, Release, Wait};
+use gpu_tether::{Arg, Cancel, CloseReport, GraphPool, Release, StreamCache, Wait};
 use gpu_tether_mock::hold;
 
 use crate::instruments::{Cost, cost};
@@ -36,7 +36,17 @@ fn finalizer_safe_functions_allocate_lock_and_call_nothing() {
         let gl = gpu_tether_mock::Gl::new(&gpu_tether_mock::Device::new(bench.profile));
         let (sharing, _driven) = gpu_tether::Context::builder(gl.open()).build_host_driven()?;
         let pixels = gl.register::<u32>(&sharing, 1)?;
+        let cache = StreamCache::new(gpu_tether::Context::builder(
+            gpu_tether_mock::Device::new(bench.profile).open(),
+        ))?;
+        let pool = GraphPool::default();
+        let mut block = cache.alloc(1, 0, Some(&pool))?;
         let tested = free! {
+            "Block::address" => block.address(),
+            "Block::size" => block.size(),
+            "Block::record_in_capture" => block.record_in_capture(),
+            "StreamCache::context" => cache.context(),
+            "StreamCache::set_limit" => cache.set_limit(1),
             "Arg::value" => Arg::value(&1u8),
             "Arg::bytes" => Arg::bytes(&[1]),
             // SAFETY: no kernel gets it.
@@ -94,7 +104,7 @@ fn finalizer_safe_functions_allocate_lock_and_call_nothing() {
             "Wait::interruptible" => Wait::forever().interruptible(),
         };
         assert_covers(FINALIZER_SAFE, &tested);
-        assert_eq!(cost(|| drop(pixels)), Cost::default());
+        assert_eq!(cost(|| drop((pixels, block, pool))), Cost::default());
         while !sharing.close(PATIENCE)?.is_clean() && gl.owner().drain()? > 0 {}
         Ok(())
     });

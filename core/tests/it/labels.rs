@@ -1,10 +1,12 @@
 //! R14: every public function says how it waits, and those that say *non-blocking* never do.
 
+use std::sync::Arc;
 use std::thread;
 
 use gpu_tether::backend::{DriverError, Info, MemoryInfo, Scheme, Severity, check_process};
 use gpu_tether::{Cancel, Cause, Context, Error, Owner, Ownership, Refused, Release, Retry, Wait};
-use gpu_tether_mock::{Call, ForeignQueue, Mock, hold};
+use gpu_tether::{GraphPool, StreamCache};
+use gpu_tether_mock::{Call, Device, ForeignQueue, Mock, hold};
 
 use crate::support::labels::{self, FINALIZER_SAFE, MAY_BLOCK, NON_BLOCKING};
 use crate::support::*;
@@ -84,6 +86,12 @@ fn non_blocking_functions_return_while_work_is_held_and_the_reaper_is_stuck() {
         let (foreign, adopted) = (ForeignQueue::new(bench)?, Borrowed::new(bench));
         let unseen = [foreign.hold()?, adopted.foreign.hold()?];
         drop(bench.queue()?);
+        let cached = Context::builder(Device::new(bench.profile).open());
+        let (cache, pool) = (StreamCache::new(cached)?, GraphPool::default());
+        let (side, mut block) = (ForeignQueue::new(cache.context())?, cache.alloc(1, 0, None)?);
+        // SAFETY: the queue is fenced for the last time when the block is freed.
+        let recorded = unsafe { cache.context().adopt_queue(side.raw(), Ownership::Borrowed) }?;
+        let _busy = side.hold()?;
         let tested = thread::scope(|scope| {
             let trap = bench.device.trap(Call::ReleaseQueue);
             scope.spawn(|| bench.maintenance().reap());
@@ -125,6 +133,17 @@ fn non_blocking_functions_return_while_work_is_held_and_the_reaper_is_stuck() {
                 "Retry::new" => Retry::new(None),
                 "Retry::step" => Retry::new(None).step(bench, Cause::Pressure),
                 "Retry::found_garbage" => Retry::new(None).found_garbage(),
+                "StreamCache::new" => StreamCache::new(Context::builder(Device::new(bench.profile).open()))?,
+                "Block::record" => block.record(&recorded),
+                "Block::record_until_dropped" => block.record_until_dropped(&recorded)?,
+                "StreamCache::free" => cache.free(block),
+                "StreamCache::refresh" => cache.refresh()?,
+                "StreamCache::usage" => assert!(cache.usage()?.awaiting_bytes > 0),
+                "StreamCache::forget_stream" => cache.forget_stream(0),
+                "StreamCache::is_capturing" => cache.is_capturing(),
+                "StreamCache::end_capture" => cache.end_capture(&pool),
+                // SAFETY: the stream is live, and is not kept since it is not capturing.
+                "StreamCache::pool_of_capture" => unsafe { cache.pool_of_capture(side.raw(), &Arc::new(())) }?,
                 "Refused::new" => Refused::new(Error::Closed, ()),
                 "Context::stats" => bench.stats()?,
                 "Context::snapshot" => assert_eq!(bench.snapshot()?.stalls[0].call, "release"),

@@ -33,6 +33,7 @@ mod replays;
 mod retry;
 mod reuse;
 mod shortage;
+mod stream_cache;
 mod system;
 mod teardown;
 mod texts;

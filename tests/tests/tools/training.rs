@@ -1,87 +1,82 @@
-//! The ResNet-50 trace on adopted queues, used as PyTorch uses them. `--nocapture` prints the ratios.
+//! The training traces on a `StreamCache`, used as PyTorch uses it. `--nocapture` prints the figures.
 
 use std::collections::HashMap;
-use std::time::Duration;
 
-use gpu_tether::{Buffer, Context, Maintenance, Ownership, Queue, Result};
+use gpu_tether::{Block, Context, GraphPool, Ownership, Queue, Result, StreamCache};
 use gpu_tether_conformance::trace;
 use gpu_tether_mock::{Builder, Completion, Device, ForeignQueue, Profile};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const RESNET: &[u8] = include_bytes!("../../traces/resnet50_train.csv.gz");
+const GPT2: &[u8] = include_bytes!("../../traces/gpt2_varlen_train.csv.gz");
 /// The bytes of a batch of images.
 const BATCH: usize = 128 * 3 * 224 * 224 * 4;
 /// How many allocations the host gets ahead of the device, which is about a step.
 const LEAD: usize = 1000;
+const MAIN: u64 = 0;
+const SIDE: u64 = 1;
 
 type Request = (usize, Option<usize>);
 
-struct Stream(Queue, ForeignQueue);
-
 struct Training {
     device: Device,
-    context: Context,
-    maintenance: Maintenance,
-    streams: [Stream; 2],
+    cache: &'static StreamCache,
     requests: Vec<Request>,
+    tensors: HashMap<usize, Block>,
 }
 
 impl Training {
     /// Checks the ratio of peak reserved to peak live bytes that `run` leaves.
-    fn check(name: &str, run: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
-        let trace = trace::read(include_bytes!("../../traces/resnet50_train.csv.gz")).unwrap();
+    fn check(name: &str, trace: &[u8], run: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let trace = trace::read(trace).unwrap();
         let habits = Builder::new(Profile::Cuda).memory(80 << 30);
         let device = habits.completion(Completion::Manual).build();
-        let (context, maintenance) = Context::builder(device.open()).build_host_driven()?;
-        let stream = || -> Result<Stream> {
-            let foreign = ForeignQueue::new(&context)?;
-            // SAFETY: the queue is detached below, before it is destroyed.
-            let queue = unsafe { context.adopt_queue(foreign.raw(), Ownership::Borrowed) }?;
-            Ok(Stream(queue, foreign))
-        };
-        let training = Self {
-            streams: [stream()?, stream()?],
+        let mut training = Self {
+            cache: StreamCache::new(Context::builder(device.open()))?,
             requests: trace.iter().collect(),
+            tensors: HashMap::new(),
             device,
-            context,
-            maintenance,
         };
-        run(&training)?;
-        let reserved = training.context.stats()?.device.peak_reserved_bytes;
-        for Stream(queue, _) in &training.streams {
-            queue.detach(PATIENCE)?;
-        }
-        training.let_the_device_catch_up();
-        let ratio = reserved as f64 / trace.peak_live_bytes() as f64;
-        println!("{name}: {ratio:.3}");
+        run(&mut training)?;
+        let stats = training.cache.context().stats()?;
+        let ratio = stats.device.peak_reserved_bytes as f64 / trace.peak_live_bytes() as f64;
+        println!("{name}: {ratio:.3}, {} calls", stats.driver_memory_calls);
         assert!(ratio <= 1.05, "{name}: {ratio}");
+        assert_eq!(training.cache.usage()?.shortages, 0);
         Ok(())
     }
 
-    fn let_the_device_catch_up(&self) {
-        self.device.finish();
-        _ = (self.maintenance.watch(), self.maintenance.reap());
-    }
-
-    /// Allocates on `main`, but for batches, which are made on `source` and recorded on `main`.
+    /// If there is a `consumer`, batches are made on the side stream and recorded there.
     fn play(
-        &self,
+        &mut self,
         requests: &[Request],
-        (main, source): (&Queue, &Queue),
-        tensors: &mut HashMap<usize, Buffer<u8>>,
+        (stream, pool): (u64, Option<&GraphPool>),
+        consumer: Option<&Queue>,
     ) -> Result<()> {
         for (index, &(id, bytes)) in requests.iter().enumerate() {
-            match bytes {
-                None => drop(tensors.remove(&id)),
-                Some(BATCH) if source != main => {
-                    let batch = source.alloc(BATCH)?;
-                    main.record_use_unordered(&batch)?;
-                    tensors.insert(id, batch);
+            let replaced = match (bytes, consumer) {
+                (None, _) => self.tensors.remove(&id),
+                (Some(BATCH), Some(consumer)) => {
+                    let mut batch = self.cache.alloc(BATCH, SIDE, None)?;
+                    batch.record(consumer);
+                    self.tensors.insert(id, batch)
                 }
-                Some(bytes) => drop(tensors.insert(id, main.alloc(bytes)?)),
-            }
+                (Some(bytes), _) => {
+                    (self.tensors).insert(id, self.cache.alloc(bytes, stream, pool)?)
+                }
+            };
+            replaced.into_iter().for_each(|it| self.cache.free(it));
             if index % (2 * LEAD) == 0 {
-                self.let_the_device_catch_up();
+                self.device.finish();
             }
+        }
+        Ok(())
+    }
+
+    fn repeat(&mut self, times: usize, consumer: Option<&Queue>) -> Result<()> {
+        let requests = self.requests.clone();
+        for _ in 0..times {
+            self.play(&requests, (MAIN, None), consumer)?;
+            self.tensors.drain().for_each(|(_, it)| self.cache.free(it));
         }
         Ok(())
     }
@@ -104,34 +99,34 @@ impl Training {
 
 #[test]
 fn one_stream_reserves_little_more_than_is_live() -> Result<()> {
-    Training::check("one stream", |it| {
-        let main = &it.streams[0].0;
-        it.play(&it.requests, (main, main), &mut HashMap::new())
-    })
+    Training::check("ResNet-50", RESNET, |it| it.repeat(1, None))
+}
+
+#[test]
+fn so_do_shapes_that_change_with_each_step() -> Result<()> {
+    Training::check("GPT-2", GPT2, |it| it.repeat(3, None))
 }
 
 #[test]
 fn so_do_forty_steps_whose_batches_come_from_a_side_stream() -> Result<()> {
-    Training::check("batches from a side stream", |it| {
-        let [Stream(main, _), Stream(side, _)] = &it.streams;
+    Training::check("batches from a side stream", RESNET, |it| {
         assert!(it.requests.iter().any(|it| it.1 == Some(BATCH)));
-        (0..5).try_for_each(|_| it.play(&it.requests, (main, side), &mut HashMap::new()))
+        let (context, stream) = (it.cache.context(), ForeignQueue::new(it.cache.context())?);
+        // SAFETY: the stream outlives the queue.
+        let main = unsafe { context.adopt_queue(stream.raw(), Ownership::Borrowed) }?;
+        it.repeat(5, Some(&main))
     })
 }
 
 #[test]
-fn so_does_a_capture_after_a_warm_up_and_a_trim() -> Result<()> {
-    Training::check("captured", |it| {
-        let [Stream(main, capturing), Stream(side, _)] = &it.streams;
-        let (warm_up, captured) = it.requests.split_at(it.between_steps());
-        let mut tensors = HashMap::new();
-        it.play(warm_up, (side, side), &mut tensors)?;
-        // `torch.cuda.graph` begins with `empty_cache`.
-        side.event()?;
-        it.let_the_device_catch_up();
-        it.context.trim(PATIENCE)?;
-        let (_graph, played) =
-            capturing.capture(|| it.play(captured, (main, main), &mut tensors))?;
-        played
+fn so_does_a_capture_after_a_warm_up() -> Result<()> {
+    Training::check("captured", RESNET, |it| {
+        let (requests, pool) = (it.requests.clone(), GraphPool::default());
+        let (warm_up, captured) = requests.split_at(it.between_steps());
+        it.play(warm_up, (SIDE, None), None)?;
+        // As `torch.cuda.graph` does.
+        it.cache.empty_cache()?;
+        it.cache.begin_capture()?;
+        it.play(captured, (MAIN, Some(&pool)), None)
     })
 }

@@ -1,0 +1,113 @@
+//! How a cache runs short: it waits for the device, which unties dropped memory from its streams.
+
+use super::{State, StreamCache};
+use crate::diagnostics::Subject;
+use crate::pool::{Arena, Lease, Patience};
+use crate::{Error, Queue, Result, Shortage, Wait};
+
+/// Undoes a change of the state, even if the collect hook unwinds.
+struct Undo<'a>(&'a StreamCache, fn(&mut State));
+
+impl Drop for Undo<'_> {
+    fn drop(&mut self) {
+        if !crate::process::is_forked() {
+            self.1(&mut self.0.state.lock());
+        }
+    }
+}
+
+impl StreamCache {
+    /// Allocates when nothing is at hand.
+    ///
+    /// Other threads can take whatever a wait for the device unties, and tie it again. So before a
+    /// request that could fit is refused, it gets the pool to itself (R9).
+    #[cold]
+    pub(super) fn grow(&self, arena: &Arena, bytes: usize) -> Result<Lease> {
+        let allocate = || arena.allocate(bytes, Patience::UpToLimit);
+        self.once_unrationed(|state| state.growing += 1)?;
+        let growing = Undo(self, |state| state.growing -= 1);
+        let shortage = match allocate() {
+            Err(Error::OutOfMemory(shortage)) => shortage,
+            allocated => return allocated,
+        };
+        drop(growing);
+        if shortage.memory.live_bytes.saturating_add(bytes) > shortage.memory.limit_bytes {
+            return Err(Error::OutOfMemory(shortage));
+        }
+        self.once_unrationed(|state| state.is_rationed = true)?;
+        let _rationed = Undo(self, |state| state.is_rationed = false);
+        let limit = &self.context.shared().options.wait_limit;
+        match limit.until(|| Ok(self.state.lock().growing == 0)) {
+            Ok(()) | Err(Error::TimedOut) => allocate(),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn once_unrationed(&self, change: impl Fn(&mut State)) -> Result<()> {
+        Wait::forever().until(|| {
+            self.context.shared().check()?;
+            let mut state = self.state.lock();
+            Ok((!state.is_rationed).then(|| change(&mut state)).is_some())
+        })
+    }
+
+    /// One round of a shortage. An error has been latched if it is fatal, and else is no help.
+    pub(super) fn relieve(&self, shortage: &Shortage, collect: impl FnOnce()) {
+        if self.is_capturing() {
+            return;
+        }
+        let mut has_waited = shortage.round == 0 && self.wait_for_device() == Ok(true);
+        // A finalizer could not allocate while the pool is rationed.
+        if !has_waited && !self.state.lock().is_rationed {
+            collect();
+            has_waited = self.wait_for_device() == Ok(true);
+        }
+        self.state.lock().shortages += u64::from(has_waited);
+    }
+
+    /// Unties dropped memory from its streams (2). Returns whether there was any that could leave.
+    pub(super) fn wait_for_device(&self) -> Result<bool> {
+        let (shared, store) = (self.context.shared(), self.store());
+        shared.check()?;
+        if self.is_capturing() {
+            return Ok(false);
+        }
+        let due = self.state.lock().take_deferred(|_| false);
+        due.into_iter().for_each(|block| self.settle(block));
+        store.catch_up()?;
+        let mut arenas = store.arenas();
+        arenas.retain(|it| it.lane.is_keyed() && !it.lane.serves_graph());
+        if !arenas.iter().any(|it| it.has_tied_memory()) {
+            return Ok(false);
+        }
+        let mut state = self.state.lock();
+        if state.captures.any_announced() {
+            return Ok(false);
+        }
+        state.waiters += 1;
+        drop(state);
+        let ticks: Vec<_> = arenas.iter().map(|it| it.lane.close_tick()).collect();
+        let waited = shared.admit().and_then(|_child| {
+            // SAFETY: `_child` is held.
+            unsafe {
+                shared.call("wait_for_device", Subject::Context, |it| {
+                    it.wait_for_device()
+                })
+            }
+        });
+        self.state.lock().waiters -= 1;
+        waited?;
+        (arenas.iter().zip(ticks)).for_each(|(arena, tick)| arena.lane.pass(tick));
+        store.catch_up()?;
+        if !store.releases_promptly() {
+            // Other devices may use a plain allocation, and only the driver's free knows of them.
+            self.context.trim(Wait::forever())?;
+        }
+        // Streams come and go unseen, and must not pile up (R10).
+        arenas.retain(|it| it.is_empty());
+        let is_empty = |queue: &Queue| arenas.iter().any(|it| it.lane.id == queue.lane.id);
+        self.state.lock().queues.retain(|_, it| !is_empty(it));
+        shared.reaper.ring();
+        Ok(true)
+    }
+}

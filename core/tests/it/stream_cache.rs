@@ -1,0 +1,322 @@
+//! A `StreamCache` keeps the promises of a framework's caching allocator.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use gpu_tether::backend::Severity;
+use gpu_tether::{
+    Block, Builder, Context, Error, GraphPool, MemoryStats, Ownership, Queue, StreamCache,
+};
+use gpu_tether_mock::{Call, Device, ForeignQueue, Profile};
+
+use crate::support::*;
+
+const BUDGET: usize = 16 * MIB;
+/// Two of these do not fit.
+const LARGE: usize = 10 * MIB;
+
+struct Rig {
+    device: Device,
+    cache: &'static StreamCache,
+}
+
+impl Rig {
+    fn new(profile: Profile, options: impl FnOnce(Builder) -> Builder) -> Self {
+        let device = Device::new(profile);
+        let cache = StreamCache::new(options(Context::builder(device.open()))).unwrap();
+        Self { device, cache }
+    }
+
+    fn each(test: impl Fn(&Self, &'static StreamCache) -> Test) {
+        let _watchdog = watchdog();
+        for profile in SCHEMES {
+            let rig = Self::new(profile, |it| it.budget(BUDGET));
+            let Ok(()) = test(&rig, rig.cache);
+            rig.cache.empty_cache().unwrap();
+            assert_eq!(rig.memory().reserved_bytes, 0);
+            rig.device.assert_clean();
+        }
+    }
+
+    fn memory(&self) -> MemoryStats {
+        self.cache.context().stats().unwrap().device
+    }
+
+    fn stream(&self) -> (ForeignQueue, Queue) {
+        let (context, foreign) = (
+            self.cache.context(),
+            ForeignQueue::new(self.cache.context()).unwrap(),
+        );
+        // SAFETY: each test keeps the stream until its blocks have been freed.
+        let queue = unsafe { context.adopt_queue(foreign.raw(), Ownership::Borrowed) }.unwrap();
+        (foreign, queue)
+    }
+
+    /// Runs `call` behind held work that the cache knows nothing of, and checks that a large
+    /// block is still in the pool by the time that it waits for the device.
+    fn waits_for_unseen_work<R: Send>(&self, call: impl FnOnce() -> R + Send) -> R {
+        let unseen = ForeignQueue::new(self.cache.context()).unwrap();
+        let gate = unseen.hold().unwrap();
+        thread::scope(|scope| {
+            let called = scope.spawn(call);
+            self.device.wait_until_blocked(1);
+            assert!(self.memory().reserved_bytes >= LARGE && !called.is_finished());
+            drop(gate);
+            called.join().unwrap()
+        })
+    }
+}
+
+fn overlap(block: &Block, address: usize) -> bool {
+    block.address().abs_diff(address) < block.size()
+}
+
+fn is_out(outcome: gpu_tether::Result<Block>) -> bool {
+    matches!(outcome, Err(Error::OutOfMemory(_)))
+}
+
+#[test]
+fn a_dropped_block_serves_its_own_stream_with_no_driver_call_and_no_other() {
+    Rig::each(|rig, cache| {
+        let address = cache.alloc(6 * MIB, 1, None)?.address();
+        let calls = rig.device.counters().calls;
+        assert_eq!(cache.alloc(6 * MIB, 1, None)?.address(), address);
+        assert_eq!(rig.device.counters().calls, calls);
+        let _other = cache.alloc(6 * MIB, 2, None)?;
+        assert_eq!(
+            (rig.memory().free_bytes, cache.usage()?.shortages),
+            (6 * MIB, 0)
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn it_leaves_in_a_shortage_or_when_the_cache_is_emptied_behind_the_whole_device() {
+    Rig::each(|rig, cache| {
+        drop(cache.alloc(LARGE, 1, None)?);
+        drop(rig.waits_for_unseen_work(|| cache.alloc(LARGE, 2, None))?);
+        assert_eq!(cache.usage()?.shortages, 1);
+        rig.waits_for_unseen_work(|| cache.empty_cache())?;
+        assert_eq!(cache.usage()?.reserved_bytes, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn what_is_dropped_during_that_wait_stays_for_the_next() {
+    Rig::each(|rig, cache| {
+        let late = cache.alloc(4 * MIB, 1, None)?;
+        drop(cache.alloc(2 * MIB, 1, None)?);
+        thread::scope(|scope| {
+            let trap = rig.device.trap(Call::Synchronize);
+            scope.spawn(|| cache.empty_cache().unwrap());
+            trap.wait_until_entered();
+            drop(late);
+            rig.memory();
+        });
+        assert!(rig.memory().reserved_bytes >= 4 * MIB);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_wait_that_fails_lets_nothing_go() {
+    Rig::each(|rig, cache| {
+        drop(cache.alloc(LARGE, 1, None)?);
+        rig.device.fail_next(Call::Synchronize, Severity::Plain);
+        assert!(matches!(cache.empty_cache(), Err(Error::Driver(_))));
+        cache.context().trim(PATIENCE)?;
+        assert_eq!(rig.memory().reserved_bytes, LARGE);
+        Ok(())
+    });
+}
+
+#[test]
+fn no_stream_borrows_the_rest_of_anothers_page_or_segment() {
+    Rig::each(|_, cache| {
+        let _kept = cache.alloc(BUDGET - 1024, 1, None)?;
+        assert!(is_out(cache.alloc(512, 2, None)));
+        cache.alloc(512, 1, None)?;
+        Ok(())
+    });
+}
+
+#[test]
+fn a_recorded_stream_is_fenced_at_the_free_and_never_touched_again() {
+    Rig::each(|rig, cache| {
+        let (foreign, queue) = rig.stream();
+        let gate = foreign.hold()?;
+        let mut addresses = Vec::new();
+        for _ in 0..7 {
+            let mut block = cache.alloc(2 * MIB, 1, None)?;
+            assert!(!addresses.iter().any(|it| overlap(&block, *it)));
+            addresses.push(block.address());
+            block.record(&queue);
+            cache.free(block);
+        }
+        assert_eq!(cache.usage()?.awaiting_bytes, 14 * MIB);
+        assert_eq!(cache.context().stats()?.host_waits, 0);
+        drop((gate, foreign));
+        cache.alloc(LARGE, 2, None)?;
+        assert_eq!(cache.usage()?.awaiting_bytes, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_forgotten_streams_memory_does_not_go_to_the_next_with_its_key() {
+    Rig::each(|_, cache| {
+        let address = cache.alloc(MIB, 1, None)?.address();
+        cache.forget_stream(1);
+        assert!(!overlap(&cache.alloc(MIB, 1, None)?, address));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_graph_pool_keeps_its_memory_and_what_its_streams_freed_until_its_last_handle() {
+    Rig::each(|rig, cache| {
+        let (pool, older) = (GraphPool::default(), cache.alloc(2 * MIB, 1, None)?);
+        let (unrelated, freed) = (cache.alloc(2 * MIB, 2, None)?, older.address());
+        cache.begin_capture()?;
+        cache.free(older);
+        cache.free(unrelated);
+        let scratch = cache.alloc(LARGE, 1, Some(&pool))?.address();
+        cache.empty_cache()?;
+        assert!(is_out(cache.alloc(4 * MIB, 3, None)) && cache.is_capturing());
+        cache.end_capture(&pool);
+
+        let second = pool.clone();
+        drop(pool);
+        cache.empty_cache()?;
+        assert_eq!(rig.memory().reserved_bytes, LARGE + 2 * MIB);
+        assert!(!overlap(&cache.alloc(2 * MIB, 1, None)?, freed));
+        assert!(is_out(cache.alloc(LARGE, 1, None)));
+        assert_eq!(cache.alloc(LARGE, 1, Some(&second))?.address(), scratch);
+        drop(second);
+        rig.waits_for_unseen_work(|| cache.alloc(LARGE, 1, None))?;
+        Ok(())
+    });
+}
+
+#[test]
+fn a_block_that_a_capture_used_on_two_streams_is_reused_only_after_it() {
+    Rig::each(|_, cache| {
+        let pool = GraphPool::default();
+        cache.begin_capture()?;
+        let mut block = cache.alloc(2 * MIB, 1, Some(&pool))?;
+        let address = block.address();
+        block.record_in_capture();
+        cache.free(block);
+        let next = cache.alloc(2 * MIB, 1, Some(&pool))?;
+        assert!(!overlap(&next, address));
+        cache.end_capture(&pool);
+        cache.empty_cache()?;
+        cache.begin_capture()?;
+        assert_eq!(cache.alloc(2 * MIB, 1, Some(&pool))?.address(), address);
+        cache.end_capture(&pool);
+        Ok(())
+    });
+}
+
+#[test]
+fn no_capture_begins_while_the_device_is_waited_for() {
+    Rig::each(|rig, cache| {
+        drop(cache.alloc(LARGE, 1, None)?);
+        thread::scope(|scope| {
+            let trap = rig.device.trap(Call::Synchronize);
+            scope.spawn(|| cache.empty_cache().unwrap());
+            trap.wait_until_entered();
+            let begun = scope.spawn(|| cache.begin_capture().unwrap());
+            for _ in 0..1000 {
+                assert!(!cache.is_capturing() && !begun.is_finished());
+                thread::yield_now();
+            }
+        });
+        cache.end_capture(&GraphPool::default());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_capture_that_nobody_announces_gets_a_pool_that_lasts_with_its_graph() {
+    Rig::each(|rig, cache| {
+        let (stream, owner) = (ForeignQueue::new(cache.context())?, Arc::new(()));
+        // SAFETY: the stream lasts until the cache has let go of its owner.
+        let pool = || unsafe { cache.pool_of_capture(stream.raw(), &owner) }.unwrap();
+        let address = || cache.alloc(LARGE, 1, pool().as_ref()).unwrap().address();
+        assert!(pool().is_none());
+        let (graph, ()) =
+            stream.capture(|| assert!(address() == address() && cache.is_capturing()))?;
+        cache.empty_cache()?;
+        assert_eq!(
+            (rig.memory().graph_bytes, Arc::strong_count(&owner)),
+            (LARGE, 1)
+        );
+        drop(graph);
+        eventually(|| rig.memory().graph_bytes == 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_limit_holds_from_when_it_is_set_and_within_the_budget() {
+    Rig::each(|rig, cache| {
+        cache.set_limit(4 * MIB);
+        let _kept = cache.alloc(4 * MIB, 1, None)?;
+        assert!(is_out(cache.alloc(1, 1, None)));
+        cache.set_limit(usize::MAX);
+        cache.alloc(LARGE, 1, None)?;
+        assert_eq!(rig.memory().limit_bytes, BUDGET);
+        Ok(())
+    });
+}
+
+#[test]
+fn garbage_is_collected_only_when_a_wait_has_not_helped() {
+    let (garbage, rounds) = (Arc::new(Mutex::new(None)), Arc::new(AtomicUsize::new(0)));
+    let (heap, count) = (garbage.clone(), rounds.clone());
+    let Rig { cache, .. } = Rig::new(Profile::Cuda, |it| {
+        it.budget(BUDGET).collect(move |_, _| {
+            count.fetch_add(1, Relaxed);
+            *heap.lock().unwrap() = None;
+        })
+    });
+    drop(cache.alloc(LARGE, 1, None).unwrap());
+    *garbage.lock().unwrap() = Some(cache.alloc(LARGE, 2, None).unwrap());
+    assert_eq!(rounds.load(Relaxed), 0);
+    cache.alloc(LARGE, 3, None).unwrap();
+    assert_eq!(rounds.load(Relaxed), 1);
+}
+
+#[test]
+fn threads_that_each_need_a_third_never_run_out() {
+    Rig::each(|_, cache| {
+        thread::scope(|scope| {
+            for thread in 0..3 {
+                let churn = move |step: u64| {
+                    drop(cache.alloc(4 * MIB, thread + 3 * (step % 5), None).unwrap())
+                };
+                scope.spawn(move || (0..200).for_each(churn));
+            }
+        });
+        Ok(())
+    });
+}
+
+#[test]
+fn mappings_stay_bounded_though_the_device_is_never_waited_for() -> Test {
+    let Rig { device, cache } = Rig::new(Profile::Cuda, |it| it);
+    // A result that grows fits no gap, so each step would map all of its pages again.
+    let mut result = None;
+    for pages in 1..150 {
+        result = Some(cache.alloc(pages * 2 * MIB, 1, None)?);
+    }
+    let pages = cache.usage()?.reserved_bytes / (2 * MIB);
+    let calls = device.counters().memory_calls as usize;
+    assert!(calls <= 4 * pages, "{calls} calls for {pages} pages");
+    assert!(pages <= 4 * result.unwrap().size() / (2 * MIB), "{pages}");
+    Ok(())
+}
