@@ -52,7 +52,7 @@ def main():
     require(runs_out(array_of, cupy.cuda.memory.OutOfMemoryError), "CuPy raises its own")
     print(f"  that took {stats().driver_memory_calls - calls} memory calls to the driver")
 
-    # The read is still waiting when the memory passes to another stream.
+    # The read is still waiting when another stream runs short, and needs that memory.
     torch.cuda._sleep(1 << 28)
     first = tensor[:4].clone()
     del tensor

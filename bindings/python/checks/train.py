@@ -109,11 +109,13 @@ def train(case, steps, rehearse, rank):
     return {"losses": losses.tolist(), "step_seconds": seconds}
 
 
-def memory(allocator):
-    if allocator == "gpu_tether":
-        return {"reserved": gpu_tether.torch.stats().peak_reserved_bytes}
+def memory():
     stats = torch.cuda.memory_stats()
-    return {"reserved": stats["reserved_bytes.all.peak"], "live": stats["requested_bytes.all.peak"]}
+    return {
+        "reserved": stats["reserved_bytes.all.peak"],
+        "live": stats["requested_bytes.all.peak"],
+        "gpus": torch.cuda.device_count(),
+    }
 
 
 def main():
@@ -137,7 +139,7 @@ def main():
         result = train(arguments.case, arguments.steps, arguments.rehearse, rank)
     result["backend"] = torch.cuda.get_allocator_backend()
     if not arguments.rehearse:
-        result |= memory(arguments.allocator)
+        result |= memory()
     (arguments.folder / f"{rank}.json").write_text(json.dumps(result))
 
 

@@ -16,6 +16,10 @@ _line: socket.socket | None = None
 def prepare(budget: int | None, plain_allocations: bool | None) -> None:
     """Sets the options and starts the collector. It loads no driver, so a fork may follow."""
     _frameworks.configure(budget, plain_allocations)
+    if not plain_allocations:
+        # NCCL can hang in a graph if a buffer crosses a mapping on one rank alone. It may read this
+        # before the pool has counted the devices, and so knows whether it has pages.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     if _line is None:
         _start_collector()
         os.register_at_fork(after_in_child=_restart_collector)

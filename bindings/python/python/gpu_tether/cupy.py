@@ -38,9 +38,8 @@ def install(*, budget: int | None = None, plain_allocations: bool | None = None)
 def record_stream(array: Any, stream: Any) -> None:
     """Keeps an array's memory from reuse until `stream` has done all that it has at the drop.
 
-    An array needs this for each stream that uses it, but the one that was current when it was
-    allocated. It orders nothing. Memory that is not from `install` raises `ValueError`.
-    Non-blocking.
+    This is PyTorch's `record_stream`, which CuPy lacks. It orders nothing. Memory that is not from
+    `install` raises `ValueError`. Non-blocking.
     """
     memory = array.data.mem
     if _allocator is not None and isinstance(memory, _allocator.memory_class):
@@ -50,9 +49,8 @@ def record_stream(array: Any, stream: Any) -> None:
 
 
 def empty_cache() -> None:
-    """Waits for the streams, and gives all free memory back to the driver. May block."""
-    while not _frameworks.empty_cache():
-        pass
+    """Gives all free memory back to the driver, after a wait for the device. May block."""
+    _frameworks.empty_cache()
 
 
 def stats(device: int | None = None) -> Stats:
@@ -66,7 +64,8 @@ def stats(device: int | None = None) -> Stats:
 
 
 def detach(stream: Any) -> None:
-    """Lets go of a stream, which must happen before anything but its Python object destroys it.
+    """Lets go of a stream. One that `record_stream` was given needs this before anything but its
+    Python object destroys it.
 
     Arrays stay valid, and what has been enqueued stays safe. May block, but not for the device.
     """

@@ -10,7 +10,7 @@ import ctypes
 from importlib import import_module
 from typing import Any
 
-from . import _frameworks, _native, _shared_pool
+from . import _frameworks, _native, _shared_pool, _torch_memory
 from ._errors import UnavailableError, UnsupportedError
 from ._stats import Stats
 
@@ -22,7 +22,12 @@ _HOOKS = {
     "set_memory_fraction_fn": "gpu_tether_torch_memory_fraction",
     "set_begin_allocate_to_pool": "gpu_tether_torch_begin_capture",
     "set_end_allocate_to_pool_fn": "gpu_tether_torch_end_capture",
+    "set_release_pool": "gpu_tether_torch_release_pool",
 }
+# `c10::SetAllocator(DeviceType, Allocator *, uint8_t priority)`, and CUDA tensors' allocator.
+_SET_ALLOCATOR = "_ZN3c1012SetAllocatorENS_10DeviceTypeEPNS_9AllocatorEh"
+_CUDA_ALLOCATOR = "_ZN3c104cuda20CUDACachingAllocator9allocatorE"
+_CUDA = 1
 
 _is_installed = False
 
@@ -31,19 +36,26 @@ def install(*, budget: int | None = None, plain_allocations: bool | None = None)
     """Makes this PyTorch's CUDA allocator for good. A second call changes nothing.
 
     It raises `RuntimeError` once PyTorch has initialized CUDA. `budget` limits the bytes that are
-    reserved on each device. `plain_allocations` uses `cuMemAlloc`, which access from another GPU
-    needs. Both hold for CuPy too, and changing either raises `ValueError`. May block.
+    reserved on each device. `plain_allocations` uses `cuMemAlloc` in place of pages, which is the
+    default where several GPUs are visible. Both hold for CuPy too, and changing either raises
+    `ValueError`. May block.
     """
     global _is_installed
     torch = import_module("torch")
     with _shared_pool.installing:
-        if not _is_installed:
-            _check(torch)
-            _frameworks.link_exceptions(lambda name: _symbol_of(torch, name))
+        if _is_installed:
+            return _shared_pool.prepare(budget, plain_allocations)
+        _check(torch)
+        _frameworks.link_exceptions(lambda name: _symbol_of(torch, name))
+        register = ctypes.CFUNCTYPE(None, ctypes.c_int8, ctypes.c_void_p, ctypes.c_uint8)
+        set_allocator = register(_symbol_of(torch, _SET_ALLOCATOR))
+        current = ctypes.c_void_p.from_address(_symbol_of(torch, _CUDA_ALLOCATOR))
         _shared_pool.prepare(budget, plain_allocations)
-        if not _is_installed:
-            torch.cuda.memory.change_current_allocator(_allocator(torch))
-            _is_installed = True
+        torch.cuda.memory.change_current_allocator(_allocator(torch))
+        # Code that serves any kind of device, as `torch.accelerator` does, has its own table.
+        set_allocator(_CUDA, current, 0)
+        _torch_memory.install(torch)
+        _is_installed = True
 
 
 def stats(device: int | None = None) -> Stats:
@@ -57,9 +69,10 @@ def stats(device: int | None = None) -> Stats:
 
 
 def detach(stream: Any) -> None:
-    """Lets go of a `torch.cuda.ExternalStream`, which must happen before its owner destroys it.
+    """Lets go of a `torch.cuda.ExternalStream`, so that tensors may outlive it though they have
+    been recorded on it.
 
-    Tensors stay valid, and what has been enqueued stays safe. May block, but not for the device.
+    They stay valid, and what has been enqueued stays safe. May block, but not for the device.
     """
     _frameworks.detach(stream.cuda_stream)
 
@@ -74,6 +87,7 @@ def _check(torch: Any) -> None:
         )
     if torch.cuda.get_allocator_backend() == "pluggable":
         raise RuntimeError("PyTorch already has another plug-in allocator, and keeps it")
+    _torch_memory.check(torch)
 
 
 def _allocator(torch: Any) -> Any:
@@ -92,8 +106,8 @@ def _symbol_of(torch: Any, name: str) -> int:
         return _address(torch._C.__file__, name)
     except AttributeError:
         raise UnsupportedError(
-            f"PyTorch {torch.__version__} lacks {name}, without which running out of memory "
-            "could not be reported; use a build for Linux with the C++11 ABI"
+            f"PyTorch {torch.__version__} lacks {name}, which the allocator needs; "
+            "use a build for Linux with the C++11 ABI"
         ) from None
 
 

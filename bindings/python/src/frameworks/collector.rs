@@ -36,7 +36,7 @@ pub fn collect() {
     // SAFETY: any thread may ask this at any time.
     let is_attached = unsafe { pyo3::ffi::PyGILState_Check() } != 0;
     // An attached thread would keep the collector out, and a finalizer could end a capture.
-    if is_attached || pools::is_capturing() {
+    if is_attached || pools::all().any(|it| it.cache.is_capturing()) {
         return;
     }
     let mut line = lock(&LINE);

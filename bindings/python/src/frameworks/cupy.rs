@@ -1,18 +1,39 @@
 //! What CuPy's allocator, which is written in Python, calls.
 
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
+use gpu_tether::backend::RawQueue;
+use gpu_tether::{Block, Result};
 use pyo3::prelude::*;
 
-use super::pools::{self, Block, Stream};
-use super::unless_interrupted;
+use super::pools::{self, Pool, lock};
+use super::streams::{self, Stream};
+use super::{captures, unless_interrupted};
 use crate::error::{Raise, size};
 
 /// The memory behind an array. Dropping it is free.
 #[pyclass(frozen, module = "gpu_tether._frameworks")]
 pub struct Allocation {
     block: Block,
-    device: usize,
+    recorded: Mutex<Vec<Arc<Stream>>>,
+    exemption: Exemption,
+}
+
+/// Bytes that do not count towards PyTorch's share of the device.
+struct Exemption(&'static Pool, usize);
+
+impl Exemption {
+    fn new(pool: &'static Pool, bytes: usize) -> Self {
+        pool.cupy_bytes.fetch_add(bytes, Relaxed);
+        Self(pool, bytes)
+    }
+}
+
+impl Drop for Exemption {
+    fn drop(&mut self) {
+        self.0.cupy_bytes.fetch_sub(self.1, Relaxed);
+    }
 }
 
 #[pymethods]
@@ -22,14 +43,20 @@ impl Allocation {
         self.block.address()
     }
 
-    fn record(
-        &self,
-        py: Python<'_>,
-        stream: usize,
-        owner: Option<Bound<'_, PyAny>>,
-    ) -> PyResult<()> {
-        let stream = adopt(py, self.device, stream, owner)?;
-        py.detach(|| self.block.record(stream)).raise()
+    fn record(&self, py: Python<'_>, stream: usize, owner: Option<Py<PyAny>>) -> PyResult<()> {
+        let record = || {
+            gpu_tether::backend::check_process()?;
+            // SAFETY: the handle is a CuPy stream's. Its owner is kept below, and the user detaches
+            // one that has none.
+            let stream = unsafe { self.exemption.0.recorded.adopt(stream) }?;
+            owner
+                .into_iter()
+                .for_each(|it| stream.keep_alive_through(it));
+            self.block.record_until_dropped(&stream.queue)?;
+            streams::hold(&mut lock(&self.recorded), stream);
+            Ok(())
+        };
+        py.detach(record).raise()
     }
 }
 
@@ -40,30 +67,33 @@ pub fn allocate(
     nbytes: Bound<'_, PyAny>,
     device: usize,
     stream: usize,
-    owner: Option<Bound<'_, PyAny>>,
+    owner: Option<Py<PyAny>>,
 ) -> PyResult<Option<Allocation>> {
-    let (bytes, stream) = (size(&nbytes)?, adopt(py, device, stream, owner)?);
-    let block = unless_interrupted(py.detach(|| Block::new(stream, bytes)))?;
-    Ok(block.map(|block| Allocation { block, device }))
+    let (bytes, owner) = (size(&nbytes)?, Arc::new(owner));
+    unless_interrupted(py.detach(|| allocate_detached(bytes, device, stream, &owner)))
 }
 
-/// Adopts a stream, and keeps `owner` until it is detached.
-fn adopt(
-    py: Python<'_>,
+fn allocate_detached(
+    bytes: usize,
     device: usize,
-    handle: usize,
-    owner: Option<Bound<'_, PyAny>>,
-) -> PyResult<Arc<Stream>> {
-    let known = pools::find(device).and_then(|pool| Some((pool, pool.find(handle)?)));
-    let adopt = || {
-        let pool = pools::open(device)?;
-        // SAFETY: the handle is a CuPy stream's. Its owner is kept below, and the user detaches one
-        // that has none.
-        Ok((pool, unsafe { pool.adopt(handle) }?))
+    stream: usize,
+    owner: &Arc<Option<Py<PyAny>>>,
+) -> Result<Allocation> {
+    let pool = pools::open(device)?;
+    // CuPy tells nobody of a capture. Its own pool keeps a graph's scratch memory through PyTorch's
+    // `empty_cache`, so ours has to ask, but only about a stream that is known to be alive.
+    let graph_pool = match owner.is_some() || stream > 1 && captures::any_open(device) {
+        // SAFETY: the stream is this thread's current one. Its owner keeps it, or else the pool
+        // forgets it when PyTorch's capture ends.
+        true => unsafe { pool.cache.pool_of_capture(RawQueue(stream), owner) }?,
+        false => None,
     };
-    let (pool, stream) = known.map_or_else(|| py.detach(adopt).raise(), Ok)?;
-    if owner.is_some_and(|owner| stream.keep(|| owner.clone().unbind())) {
-        drop(py.detach(|| pool.shed_idle_streams()));
-    }
-    Ok(stream)
+    let _all = Exemption::new(pool, pool.capacity());
+    pool.apply_limit();
+    let block = (pool.cache).alloc(bytes, pools::key(stream), graph_pool.as_ref())?;
+    Ok(Allocation {
+        exemption: Exemption::new(pool, block.size()),
+        recorded: Mutex::default(),
+        block,
+    })
 }

@@ -1,13 +1,16 @@
 //! The allocators that PyTorch and CuPy call, and the module `gpu_tether._frameworks` that sets
 //! them up.
 
+mod captures;
 mod collector;
 mod cupy;
 mod pools;
+mod streams;
+mod tally;
 mod throw;
 mod torch;
 
-use gpu_tether::{Error, Result, Wait};
+use gpu_tether::{Error, Result};
 use pyo3::prelude::*;
 
 use crate::context::Context;
@@ -34,14 +37,13 @@ fn configure(
 
 #[pyfunction]
 fn context(py: Python<'_>, device: usize) -> PyResult<Context> {
-    py.detach(|| pools::open(device).map(|pool| pool.context.clone().into()))
+    py.detach(|| pools::open(device).map(|pool| pool.cache.context().clone().into()))
         .raise()
 }
 
 #[pyfunction]
-fn empty_cache(py: Python<'_>) -> PyResult<bool> {
-    let emptied = py.detach(|| pools::empty_caches(&Wait::forever().interruptible()));
-    Ok(unless_interrupted(emptied)?.is_some())
+fn empty_cache(py: Python<'_>) -> PyResult<()> {
+    py.detach(pools::empty_caches).raise()
 }
 
 #[pyfunction]
@@ -54,12 +56,16 @@ pub fn register(py: Python<'_>) -> PyResult<()> {
     const NAME: &str = "gpu_tether._frameworks";
     let module = PyModule::new(py, NAME)?;
     module.add_class::<cupy::Allocation>()?;
+    module.add_function(wrap_pyfunction!(captures::abandon_capture, &module)?)?;
     module.add_function(wrap_pyfunction!(collector::collector_descriptor, &module)?)?;
     module.add_function(wrap_pyfunction!(configure, &module)?)?;
     module.add_function(wrap_pyfunction!(context, &module)?)?;
     module.add_function(wrap_pyfunction!(cupy::allocate, &module)?)?;
     module.add_function(wrap_pyfunction!(detach, &module)?)?;
     module.add_function(wrap_pyfunction!(empty_cache, &module)?)?;
+    module.add_function(wrap_pyfunction!(tally::memory_fraction, &module)?)?;
+    module.add_function(wrap_pyfunction!(tally::memory_stats, &module)?)?;
+    module.add_function(wrap_pyfunction!(tally::reset_stats, &module)?)?;
     module.add_function(wrap_pyfunction!(throw::link_exceptions, &module)?)?;
     py.import("sys")?.getattr("modules")?.set_item(NAME, module)
 }

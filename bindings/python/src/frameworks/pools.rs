@@ -1,23 +1,24 @@
-//! One pool for each device, which all frameworks share, and the streams that it has adopted.
+//! One pool for each device, which all frameworks share.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use gpu_tether::backend::check_process;
-use gpu_tether::{Buffer, Context, Error, Ownership, Queue, Result, Wait};
-use gpu_tether_cuda::{Cuda, adopt_stream};
+use gpu_tether::{Context, Error, Result, StreamCache, Wait};
+use gpu_tether_cuda::Cuda;
 use pyo3::{Py, PyAny};
 
 use super::collector;
+use super::streams::Streams;
 
 /// PyTorch numbers its devices with an `int8_t`.
 const MOST_DEVICES: usize = 128;
-/// How many streams that have no memory in use are kept alive on a device.
-const MOST_IDLE_STREAMS: usize = 32;
 const WAIT_LIMIT: Duration = Duration::from_secs(60);
 /// `CU_STREAM_LEGACY`, which is another name for the null stream.
 const LEGACY: usize = 1;
+/// `CU_STREAM_PER_THREAD`.
+const PER_THREAD: usize = 2;
 
 static POOLS: [OnceLock<Pool>; MOST_DEVICES] = [const { OnceLock::new() }; MOST_DEVICES];
 /// Held while a pool opens.
@@ -25,9 +26,6 @@ static OPTIONS: Mutex<Options> = Mutex::new(Options {
     budget: None,
     plain_allocations: None,
 });
-/// How many captures PyTorch has announced and not ended. Some versions never end one that failed,
-/// so this only says whether the driver is worth asking.
-pub static CAPTURES: AtomicUsize = AtomicUsize::new(0);
 
 struct Options {
     budget: Option<usize>,
@@ -35,46 +33,35 @@ struct Options {
 }
 
 pub struct Pool {
-    pub context: Context,
-    /// Oldest first. Never held across a driver call.
-    streams: Mutex<Vec<Arc<Stream>>>,
-    /// Held while a stream joins or leaves, so that no handle is adopted twice.
-    changing: Mutex<()>,
-}
-
-pub struct Stream {
-    handle: usize,
-    pub queue: Queue,
-    /// The object whose end would destroy the stream. It leaves when the stream is detached, since
-    /// the last `Arc` may be dropped on a thread that Python does not know.
-    owner: Mutex<Option<Py<PyAny>>>,
-}
-
-/// Memory that a framework holds. Its streams stay adopted until it is dropped.
-pub struct Block {
-    pub buffer: Buffer<u8>,
-    pub stream: Arc<Stream>,
-    other_streams: Mutex<Vec<Arc<Stream>>>,
+    pub cache: &'static StreamCache,
+    pub recorded: Streams,
+    /// Whether the process sees other devices too.
+    pub has_peers: bool,
+    /// PyTorch's share of the device, which CuPy's arrays do not count towards.
+    pub fraction: Mutex<f64>,
+    pub cupy_bytes: AtomicUsize,
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn may_be_capturing() -> bool {
-    CAPTURES.load(Relaxed) > 0
-}
-
-/// Whether PyTorch is capturing on a stream that some pool has seen.
-pub fn is_capturing() -> bool {
-    may_be_capturing() && all().flat_map(Pool::streams).any(|it| it.is_capturing())
-}
-
-fn canonical(handle: usize) -> usize {
+pub fn canonical(handle: usize) -> usize {
     if handle == LEGACY { 0 } else { handle }
 }
 
-fn all() -> impl Iterator<Item = &'static Pool> {
+/// What the pool knows a stream by. No handle is as high as the keys of per-thread streams.
+pub fn key(handle: usize) -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1 << 63);
+    let next = || NEXT.fetch_add(1, Relaxed);
+    thread_local!(static THIS_THREADS: OnceLock<u64> = const { OnceLock::new() });
+    match handle {
+        PER_THREAD => THIS_THREADS.with(|it| *it.get_or_init(next)),
+        _ => canonical(handle) as u64,
+    }
+}
+
+pub fn all() -> impl Iterator<Item = &'static Pool> {
     POOLS.iter().filter_map(OnceLock::get)
 }
 
@@ -119,44 +106,31 @@ pub fn open(device: usize) -> Result<&'static Pool> {
     if let Some(pool) = slot.get() {
         return Ok(pool);
     }
-    let plain = options.plain_allocations.unwrap_or(false);
+    // Pages are mapped for their own device alone, and the frameworks copy between devices freely.
+    let has_peers = gpu_tether_cuda::devices()?.len() > 1;
+    let plain = options.plain_allocations.unwrap_or(has_peers);
     let mut builder = Context::builder(Cuda::options().plain_allocations(plain).open(device)?)
         .wait_limit(Wait::from(WAIT_LIMIT).interruptible())
         .collect(|_, _| collector::collect());
     if let Some(bytes) = options.budget {
         builder = builder.budget(bytes);
     }
-    let context = builder.build()?;
+    let cache = StreamCache::new(builder)?;
     options.plain_allocations = Some(plain);
     Ok(slot.get_or_init(|| Pool {
-        context,
-        streams: Mutex::default(),
-        changing: Mutex::default(),
+        cache,
+        recorded: Streams::new(cache),
+        has_peers,
+        fraction: Mutex::new(1.0),
+        cupy_bytes: AtomicUsize::new(0),
     }))
 }
 
-/// Gives back all that has been dropped. It first waits for the streams, as `cudaFree` does: code
-/// that was written for a caching allocator counts on that to cover uses that it never recorded.
-pub fn empty_caches(wait: &Wait) -> Result<()> {
-    // A trim may have to stall the device, which would end the capture.
-    if check_process().is_err() || is_capturing() {
+pub fn empty_caches() -> Result<()> {
+    if check_process().is_err() {
         return Ok(());
     }
-    for pool in all() {
-        for stream in pool.streams() {
-            match stream
-                .queue
-                .event()
-                .and_then(|it| it.wait_with(wait.clone()))
-            {
-                Ok(()) | Err(Error::Detached) => {}
-                Err(Error::Capturing) => return Ok(()),
-                Err(error) => return Err(error),
-            }
-        }
-        pool.context.trim(wait.clone())?;
-    }
-    Ok(())
+    all().try_for_each(|pool| pool.cache.empty_cache())
 }
 
 /// Lets go of a stream, and hands over what kept it alive.
@@ -170,120 +144,22 @@ pub fn detach(handle: usize) -> Result<Vec<Py<PyAny>>> {
     }
     let mut owners = Vec::new();
     for pool in all() {
-        let _changing = lock(&pool.changing);
-        if let Some(stream) = pool.remove(|streams| position(streams, handle)) {
-            owners.extend(pool.detach(stream)?);
-        }
+        owners.extend(pool.recorded.detach(handle)?);
+        pool.cache.forget_stream(key(handle));
     }
     Ok(owners)
 }
 
-fn position(streams: &[Arc<Stream>], handle: usize) -> Option<usize> {
-    streams.iter().position(|it| it.handle == canonical(handle))
-}
-
 impl Pool {
-    pub fn streams(&self) -> Vec<Arc<Stream>> {
-        lock(&self.streams).clone()
+    pub fn capacity(&self) -> usize {
+        self.cache.context().info().device.capacity
     }
 
-    /// Calls no driver.
-    pub fn find(&self, handle: usize) -> Option<Arc<Stream>> {
-        let streams = lock(&self.streams);
-        position(&streams, handle).map(|index| streams[index].clone())
-    }
-
-    /// # Safety
-    /// `handle` is a CUDA stream, which lasts until it is detached.
-    pub unsafe fn adopt(&self, handle: usize) -> Result<Arc<Stream>> {
-        if let Some(stream) = self.find(handle) {
-            return Ok(stream);
-        }
-        let _changing = lock(&self.changing);
-        if let Some(stream) = self.find(handle) {
-            return Ok(stream);
-        }
-        let raw = std::ptr::with_exposed_provenance_mut(handle);
-        // SAFETY: the caller's promise.
-        let queue = unsafe { adopt_stream(&self.context, raw, Ownership::Borrowed) }?;
-        let stream = Arc::new(Stream {
-            handle: canonical(handle),
-            queue,
-            owner: Mutex::default(),
-        });
-        lock(&self.streams).push(stream.clone());
-        Ok(stream)
-    }
-
-    /// Detaches the oldest streams that are kept alive for no block's sake, beyond a few, and hands
-    /// over their owners.
-    pub fn shed_idle_streams(&self) -> Vec<Py<PyAny>> {
-        // Every other `Arc` descends from one that was taken under the lock that `remove` holds.
-        let is_idle = |it: &Arc<Stream>| Arc::strong_count(it) == 1 && lock(&it.owner).is_some();
-        let surplus = |streams: &[Arc<Stream>]| {
-            let count = streams.iter().filter(|it| is_idle(it)).count();
-            (streams.iter().position(is_idle)).filter(|_| count > MOST_IDLE_STREAMS)
-        };
-        let (_changing, mut owners) = (lock(&self.changing), Vec::new());
-        // One that is capturing goes to the back, and the next call carries on.
-        while let Some(Ok(owner)) = self.remove(surplus).map(|it| self.detach(it)) {
-            owners.extend(owner);
-        }
-        owners
-    }
-
-    fn remove(&self, pick: impl FnOnce(&[Arc<Stream>]) -> Option<usize>) -> Option<Arc<Stream>> {
-        let mut streams = lock(&self.streams);
-        pick(&streams).map(|index| streams.remove(index))
-    }
-
-    /// Takes a stream that has been removed, and puts it back if it cannot be detached.
-    fn detach(&self, stream: Arc<Stream>) -> Result<Option<Py<PyAny>>> {
-        match stream.queue.detach(Wait::forever()) {
-            Ok(_) => Ok(lock(&stream.owner).take()),
-            Err(error) => {
-                lock(&self.streams).push(stream);
-                Err(error)
-            }
-        }
-    }
-}
-
-impl Stream {
-    /// Whether PyTorch is capturing here.
-    pub fn is_capturing(&self) -> bool {
-        may_be_capturing() && self.queue.is_capturing() == Ok(true)
-    }
-
-    /// Keeps the stream alive through `owner`, and says whether nothing did before.
-    pub fn keep(&self, owner: impl FnOnce() -> Py<PyAny>) -> bool {
-        let mut kept = lock(&self.owner);
-        let is_first = kept.is_none();
-        kept.get_or_insert_with(owner);
-        is_first
-    }
-}
-
-impl Block {
-    pub fn new(stream: Arc<Stream>, bytes: usize) -> Result<Self> {
-        Ok(Self {
-            buffer: stream.queue.alloc(bytes)?,
-            stream,
-            other_streams: Mutex::default(),
-        })
-    }
-
-    pub fn address(&self) -> usize {
-        self.buffer.region().address
-    }
-
-    /// Counts the block as used by all that is enqueued on `stream` until it is dropped.
-    pub fn record(&self, stream: Arc<Stream>) -> Result<()> {
-        stream.queue.record_use_unordered(&self.buffer)?;
-        let mut others = lock(&self.other_streams);
-        if !others.iter().any(|it| Arc::ptr_eq(it, &stream)) {
-            others.push(stream);
-        }
-        Ok(())
+    /// Brings the pool's limit up to date, before an allocation.
+    pub fn apply_limit(&self) {
+        let fraction = lock(&self.fraction);
+        let share = (*fraction * self.capacity() as f64) as usize;
+        let limit = share.saturating_add(self.cupy_bytes.load(Relaxed));
+        self.cache.set_limit(limit);
     }
 }

@@ -5,40 +5,44 @@ use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use gpu_tether::backend::check_process;
-use gpu_tether::{Error, Result, Wait};
+use gpu_tether::{Block, Error, Result};
+use gpu_tether_cuda::device_of_stream;
 
-use super::pools::{self, Block, CAPTURES, Pool, lock};
+use super::captures::{self, Filter, PoolId};
+use super::pools::{self, canonical, lock};
+use super::streams::{self, Stream};
+use super::tally;
 use super::throw::throw;
 
 struct Tensor {
     block: Block,
-    pool: &'static Pool,
-    /// Whether it was allocated during a capture.
-    is_graphs: bool,
+    bytes: usize,
+    device: usize,
+    stream: usize,
+    recorded: Vec<Arc<Stream>>,
 }
 
 /// By address. Held for one look-up at a time.
-static TENSORS: LazyLock<Mutex<HashMap<usize, Arc<Tensor>>>> = LazyLock::new(Mutex::default);
+static TENSORS: LazyLock<Mutex<HashMap<usize, Tensor>>> = LazyLock::new(Mutex::default);
+
+fn is_out_of_memory(error: &Error) -> bool {
+    matches!(error, Error::OutOfMemory(_) | Error::TooLarge { .. })
+}
 
 /// Repeats `call` while signals interrupt it, and turns its failure into a C++ exception.
 ///
 /// # Safety
 /// The caller is an entry point that may unwind.
 #[inline]
-unsafe fn or_throw<T>(call: impl Fn() -> Result<T>) -> T {
+unsafe fn or_throw<T>(mut call: impl FnMut() -> Result<T>) -> T {
     let (message, is_out_of_memory) = loop {
-        match catch_unwind(AssertUnwindSafe(&call)) {
+        match catch_unwind(AssertUnwindSafe(&mut call)) {
             Ok(Ok(value)) => return value,
             Ok(Err(Error::Interrupted)) => {}
-            Ok(Err(
-                error @ (Error::OutOfMemory(_)
-                | Error::TooLarge { .. }
-                | Error::SizeOverflow { .. }),
-            )) => {
+            Ok(Err(error)) if is_out_of_memory(&error) => {
                 // Libraries that retry with a smaller batch look for PyTorch's own first words.
                 break (format!("CUDA out of memory. gpu_tether: {error}"), true);
             }
@@ -55,7 +59,7 @@ unsafe fn or_throw<T>(call: impl Fn() -> Result<T>) -> T {
 /// *May block* when memory is short.
 ///
 /// # Safety
-/// `stream` is one of the device's, and lasts until it is detached.
+/// During a capture, `stream` is live.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn gpu_tether_torch_alloc(
     bytes: usize,
@@ -65,16 +69,30 @@ pub unsafe extern "C-unwind" fn gpu_tether_torch_alloc(
     if bytes == 0 {
         return ptr::null_mut();
     }
+    let device = device as usize;
+    // SAFETY: this may unwind.
+    let graph_pool = unsafe { captures::pool_of(device, stream) };
     let allocate = || {
-        let pool = pools::open(device as usize)?;
-        // SAFETY: the caller's promise.
-        let block = Block::new(unsafe { pool.adopt(stream.expose_provenance()) }?, bytes)?;
-        let address = block.address();
-        let tensor = Arc::new(Tensor {
-            is_graphs: block.stream.is_capturing(),
-            block,
-            pool,
+        let (pool, stream) = (pools::open(device)?, canonical(stream.addr()));
+        pool.apply_limit();
+        let allocated = (pool.cache).alloc(bytes, pools::key(stream), graph_pool.as_ref());
+        let usage = pool.cache.usage()?;
+        tally::with(device, |tally| {
+            tally.observe(usage);
+            match &allocated {
+                Ok(block) => tally.count(bytes, block.size(), 1),
+                Err(error) if is_out_of_memory(error) => tally.count_failure(),
+                Err(_) => {}
+            }
         });
+        let tensor = Tensor {
+            block: allocated?,
+            bytes,
+            device,
+            stream,
+            recorded: Vec::new(),
+        };
+        let address = tensor.block.address();
         lock(&TENSORS).insert(address, tensor);
         Ok(ptr::with_exposed_provenance_mut(address))
     };
@@ -84,40 +102,32 @@ pub unsafe extern "C-unwind" fn gpu_tether_torch_alloc(
 
 /// Destructors call this, so it never throws. At exit and in a forked child it does nothing.
 ///
-/// *Non-blocking.* It calls the driver only once a capture has been announced and until it is ended,
-/// or for a tensor that one allocated.
+/// *Non-blocking.* It calls the driver only to fence the streams that the tensor was recorded on.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpu_tether_torch_free(
     address: *mut c_void,
     _bytes: usize,
-    _device: c_int,
+    device: c_int,
     _stream: *mut c_void,
 ) {
-    if check_process().is_err() {
+    let Some(pool) = pools::find(device as usize) else {
         return;
-    }
+    };
     let Some(tensor) = lock(&TENSORS).remove(&address.addr()) else {
         return;
     };
-    // These fail only where no work can be enqueued, so nothing is lost with their errors.
-    let Block { buffer, stream, .. } = &tensor.block;
-    if stream.is_capturing() {
-        // This hands the memory to the graph.
-        _ = stream.queue.record_use_unordered(buffer);
-    } else if tensor.is_graphs {
-        // A graph's results are read on whichever stream replays it, and nobody records that.
-        for stream in tensor.pool.streams() {
-            _ = stream.queue.record_use_unordered(buffer);
-        }
-    }
+    let size = tensor.block.size();
+    tally::with(tensor.device, |it| it.count(tensor.bytes, size, -1));
+    pool.cache.free(tensor.block);
 }
 
-/// `Tensor.record_stream`. Memory that is not from here is ignored, as PyTorch's own allocator does.
+/// `Tensor.record_stream`. As in PyTorch's own allocator, the stream may be another device's, and
+/// the tensor's own stream and memory that is not from here are ignored.
 ///
-/// *Non-blocking.*
+/// *Non-blocking*, once the stream's device is in use.
 ///
 /// # Safety
-/// `stream` lasts until it is detached.
+/// `stream` lasts until the tensor has been freed, or until it is detached.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn gpu_tether_torch_record_stream(
     address: *mut c_void,
@@ -126,17 +136,37 @@ pub unsafe extern "C-unwind" fn gpu_tether_torch_record_stream(
     if check_process().is_err() {
         return;
     }
+    let (address, handle) = (address.addr(), canonical(stream.expose_provenance()));
+    let home = (lock(&TENSORS).get(&address)).map(|it| (it.device, it.stream));
+    let Some((device, _)) = home.filter(|(_, own)| *own != handle) else {
+        return;
+    };
+    let change = |change: &dyn Fn(&mut Tensor)| lock(&TENSORS).get_mut(&address).map(change);
+    // SAFETY: this may unwind.
+    if unsafe { captures::pool_of(device, stream) }.is_some() {
+        change(&|tensor| tensor.block.record_in_capture());
+        return;
+    }
     let record = || {
-        let Some(tensor) = lock(&TENSORS).get(&address.addr()).cloned() else {
-            return Ok(());
+        let owner = match pools::open(device)?.has_peers {
+            // SAFETY: the caller's promise.
+            true => unsafe { device_of_stream(stream.cast()) }?,
+            false => None,
         };
-        // SAFETY: the caller's promise.
-        match unsafe { tensor.pool.adopt(stream.expose_provenance()) } {
-            Err(Error::WrongContext) => Err(Error::Unsupported(
-                "record_stream needs a stream of the tensor's own device".into(),
-            )),
-            adopted => tensor.block.record(adopted?),
+        // PyTorch does not say whose default stream it means.
+        let owners: Vec<_> = match handle {
+            0 => pools::all().collect(),
+            _ => vec![pools::open(owner.unwrap_or(device))?],
+        };
+        for pool in owners {
+            // SAFETY: the caller's promise.
+            let stream = unsafe { pool.recorded.adopt(handle) }?;
+            change(&|tensor| {
+                tensor.block.record(&stream.queue);
+                streams::hold(&mut tensor.recorded, stream.clone());
+            });
         }
+        Ok(())
     };
     // SAFETY: this may unwind.
     unsafe { or_throw(record) }
@@ -148,34 +178,45 @@ pub unsafe extern "C-unwind" fn gpu_tether_torch_record_stream(
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn gpu_tether_torch_reset() {
     // SAFETY: this may unwind.
-    unsafe { or_throw(|| pools::empty_caches(&Wait::forever())) }
+    unsafe { or_throw(pools::empty_caches) }
 }
 
-/// `torch.cuda.set_per_process_memory_fraction`, which would otherwise be ignored in silence.
+/// `torch.cuda.set_per_process_memory_fraction`.
+///
+/// *Non-blocking*, once the device is in use.
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn gpu_tether_torch_memory_fraction(fraction: f64, device: c_int) {
+    // SAFETY: this may unwind.
+    let pool = unsafe { or_throw(|| pools::open(device as usize)) };
+    *lock(&pool.fraction) = fraction;
+    pool.apply_limit();
+}
+
+/// Called before a capture begins. C++ passes the filter by the address of a copy.
+///
+/// *May block* while another thread waits for the device.
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn gpu_tether_torch_begin_capture(
+    device: c_int,
+    id: PoolId,
+    filter: &mut Filter,
+) {
+    // SAFETY: this may unwind.
+    unsafe { or_throw(|| captures::begin(device as usize, id, filter.take())) }
+}
+
+/// Called after a capture has ended.
 ///
 /// *Non-blocking.*
 #[unsafe(no_mangle)]
-pub extern "C-unwind" fn gpu_tether_torch_memory_fraction(fraction: f64, _device: c_int) {
-    let why = "set_per_process_memory_fraction; give install() a budget instead";
-    if fraction < 1.0 {
-        // SAFETY: this may unwind.
-        unsafe { or_throw(|| Err(Error::Unsupported(why.into()))) }
-    }
+pub extern "C" fn gpu_tether_torch_end_capture(device: c_int, id: PoolId) {
+    captures::end(device as usize, id);
 }
 
-/// Called before a capture begins. The arguments after the first are C++ objects that belong to the
-/// caller, and are left undeclared.
+/// Called once for each capture, when its graph goes.
 ///
-/// *Finalizer-safe.*
+/// *Non-blocking.*
 #[unsafe(no_mangle)]
-pub extern "C" fn gpu_tether_torch_begin_capture(_device: c_int) {
-    CAPTURES.fetch_add(1, Relaxed);
-}
-
-/// Called after a capture has ended, likewise.
-///
-/// *Finalizer-safe.*
-#[unsafe(no_mangle)]
-pub extern "C" fn gpu_tether_torch_end_capture(_device: c_int) {
-    _ = CAPTURES.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+pub extern "C" fn gpu_tether_torch_release_pool(device: c_int, id: PoolId) {
+    captures::release(device as usize, id);
 }

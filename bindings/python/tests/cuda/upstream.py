@@ -21,14 +21,14 @@ WHEELS = sorted(FOLDER.glob("torch-*.whl"))
 assert WHEELS
 
 WITH_REAL_C10 = """
-import gpu_tether, pytest, sys, torch
+import cudart, gpu_tether, pytest, sys, torch
 torch.load(sys.argv[1])
 gpu_tether.torch.install(budget=1 << 22)
 with pytest.raises(torch.OutOfMemoryError, match="^CUDA out of memory. gpu_tether: "):
     torch.Tensor(1 << 23)
-with pytest.raises(RuntimeError, match="a budget instead") as raised:
-    torch.cuda.set_per_process_memory_fraction(0.5)
-assert raised.type is RuntimeError
+with cudart.using(device=9), pytest.raises(RuntimeError, match="no CUDA device 9") as raised:
+    torch.Tensor(1)
+assert raised.type is RuntimeError and torch._C.caller.serves_every_device_api()
 """
 
 # CuPy's runtime cannot use the stand-in, so the two calls that would reach it are replaced.
@@ -94,10 +94,19 @@ def test_python_has_the_names_that_install_uses(wheel):
     assert parameters(memory, "get_allocator_backend") == []
     assert parameters(cuda, "is_initialized") == parameters(cuda, "current_device") == []
     assert "self.cuda_stream" in ast.unparse(streams)
+    assert gpu_tether.torch._CUDA_ALLOCATOR.encode() in wheel.read("torch/lib/libc10_cuda.so")
+
+    # Each native function that is replaced must be looked up when it is called.
+    ours = Path(gpu_tether.torch._torch_memory.__file__).read_text()
+    replaced = set(re.findall(r'[."](_(?:cuda|accelerator)_\w+)', ours))
+    callers = "cuda/memory", "accelerator/memory", "_inductor/cudagraph_trees"
+    theirs = b"".join(wheel.read(f"torch/{name}.py") for name in callers).decode()
+    uncalled = replaced - set(re.findall(r"_C\.(\w+)\(", theirs))
+    assert uncalled == {"_cuda_attach_out_of_memory_observer"}
 
     # The setters are in no stub, only in the binding itself.
     binding = wheel.read("torch/lib/libtorch_python.so")
-    for name in [*gpu_tether.torch._HOOKS, "_ZTIN3c1016OutOfMemoryErrorE"]:
+    for name in [*gpu_tether.torch._HOOKS, *replaced, "_ZTIN3c1016OutOfMemoryErrorE"]:
         assert f"{name}\0".encode() in binding
 
 

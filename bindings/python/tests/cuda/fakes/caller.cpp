@@ -9,6 +9,7 @@
 static int live_errors = 0;
 
 #ifdef REAL_C10
+#include <c10/core/Allocator.h>
 #include <c10/util/Exception.h>
 static_assert(sizeof(c10::OutOfMemoryError) == sizeof(c10::Error) && sizeof(c10::Error) <= 4096);
 #else
@@ -32,9 +33,21 @@ class OutOfMemoryError : public Error {};
 #endif
 
 using cudaStream_t = struct CUstream_st*;
-namespace c10::cuda {
+namespace c10 {
+struct Allocator;
+#ifndef REAL_C10
+enum class DeviceType : int8_t { CUDA = 1 };
+static Allocator* by_device[2];
+void SetAllocator(DeviceType type, Allocator* allocator, uint8_t) { by_device[int(type)] = allocator; }
+Allocator* GetAllocator(const DeviceType& type) { return by_device[int(type)]; }
+#endif
+namespace cuda {
 using MempoolId_t = std::pair<unsigned long long, unsigned long long>;
+namespace CUDACachingAllocator {
+Allocator* allocator;
 }
+}  // namespace cuda
+}  // namespace c10
 
 // upstream.py holds these types against PyTorch's header, by the names in the comments.
 static struct {
@@ -46,9 +59,12 @@ static struct {
     std::function<void(int, c10::cuda::MempoolId_t, std::function<bool(cudaStream_t)>)>
         begin;  // set_begin_allocate_to_pool
     std::function<void(int, c10::cuda::MempoolId_t)> end;  // set_end_allocate_to_pool_fn
+    std::function<void(int, c10::cuda::MempoolId_t)> release;  // set_release_pool
 } hooks;
 
 static thread_local std::string message;
+// Each filter holds a copy, so that one which is leaked or destroyed twice shows.
+static const auto filters = std::make_shared<int>();
 
 template <class Signature> static void assign(std::function<Signature>& hook, uintptr_t address) {
     hook = reinterpret_cast<Signature*>(address);
@@ -76,9 +92,18 @@ void set_reset_fn(uintptr_t address) { assign(hooks.reset, address); }
 void set_memory_fraction_fn(uintptr_t address) { assign(hooks.fraction, address); }
 void set_begin_allocate_to_pool(uintptr_t address) { assign(hooks.begin, address); }
 void set_end_allocate_to_pool_fn(uintptr_t address) { assign(hooks.end, address); }
+void set_release_pool(uintptr_t address) { assign(hooks.release, address); }
+
+void change_current_allocator() {
+    c10::cuda::CUDACachingAllocator::allocator = reinterpret_cast<c10::Allocator*>(&hooks);
+}
+int serves_every_device_api() {
+    return c10::GetAllocator(c10::DeviceType::CUDA) == reinterpret_cast<c10::Allocator*>(&hooks);
+}
 
 const char* last_message() { return message.c_str(); }
 int count_live_errors() { return live_errors; }
+int count_live_filters() { return filters.use_count() - 1; }
 
 int call_alloc(void** address, size_t bytes, int device, cudaStream_t stream) {
     return translated([&] { *address = hooks.alloc(bytes, device, stream); });
@@ -94,10 +119,14 @@ int call_reset() { return translated(hooks.reset); }
 int call_fraction(double fraction, int device) {
     return translated([&] { hooks.fraction(fraction, device); });
 }
-int call_begin(int device) {
-    return translated([&] { hooks.begin(device, {1, 0}, [](cudaStream_t) { return true; }); });
+int call_begin(int device, uint64_t first, uint64_t second, bool (*is_in_capture)(cudaStream_t)) {
+    auto filter = [is_in_capture, held = filters](cudaStream_t it) { return is_in_capture(it); };
+    return translated([&] { hooks.begin(device, {first, second}, filter); });
 }
-int call_end(int device) {
-    return translated([&] { hooks.end(device, {1, 0}); });
+int call_end(int device, uint64_t first, uint64_t second) {
+    return translated([&] { hooks.end(device, {first, second}); });
+}
+int call_release(int device, uint64_t first, uint64_t second) {
+    return translated([&] { hooks.release(device, {first, second}); });
 }
 }

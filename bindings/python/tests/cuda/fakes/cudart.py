@@ -58,6 +58,30 @@ def using(**settings):
         vars(local).update(before)
 
 
+def device_count():
+    return output(raw, "cuDeviceGetCount")
+
+
+def capture_id(stream):
+    """Zero outside a capture."""
+    status, number = c_uint32(), c_size_t()
+    call("cuStreamGetCaptureInfo_v2", stream, byref(status), byref(number), 0, 0, 0)
+    return number.value if status.value == 1 else 0
+
+
+def begin_capture(stream, mode):
+    call("cuStreamBeginCapture_v2", stream, mode)
+
+
+def end_capture(stream):
+    """Returns the executable graph."""
+    captured = c_size_t()
+    call("cuStreamEndCapture", stream, byref(captured))
+    executable = output(call, "cuGraphInstantiateWithFlags", captured, 0)
+    call("cuGraphDestroy", captured)
+    return executable
+
+
 def create_stream():
     return output(call, "cuStreamCreate", 1)
 

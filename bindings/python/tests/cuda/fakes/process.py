@@ -43,14 +43,33 @@ def fork_first():
     in_child(scene)
 
 
-def plain_allocations():
-    def scene():
-        gpu_tether.cupy.install(plain_allocations=True)
+def kind_of_memory():
+    """Pages are mapped for one device, so they are the default only where there is no other."""
+
+    def scene(visible, expected, **options):
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible
+        gpu_tether.cupy.install(**options)
         assert torch.Tensor(MIB).address
         calls = cudart.library().standInCalls
-        assert (calls(b"cuMemAlloc_v2"), calls(b"cuMemCreate")) == (1, 0)
+        assert (calls(b"cuMemAlloc_v2") > 0, calls(b"cuMemCreate") > 0) == expected
+
+    in_child(lambda: scene("0", (False, True)))
+    in_child(lambda: scene("0,1", (True, False)))
+    in_child(lambda: scene("0", (True, False), plain_allocations=True))
+
+
+def nccl():
+    """Its registration is off, unless the user has a setting or there will be no pages."""
+    assert os.environ.pop("NCCL_GRAPH_REGISTER") == "0"
+
+    def scene():
+        gpu_tether.torch.install(plain_allocations=True)
+        assert "NCCL_GRAPH_REGISTER" not in os.environ
 
     in_child(scene)
+    os.environ["NCCL_GRAPH_REGISTER"] = "1"
+    gpu_tether.torch.install()
+    assert os.environ["NCCL_GRAPH_REGISTER"] == "1"
 
 
 def fork_later():
@@ -68,7 +87,7 @@ def fork_later():
 
 def device_failure():
     tensor = torch.Tensor(MIB)
-    cudart.library().standInFailNext(b"cuMemCreate", 700)
+    cudart.library().standInFailNext(b"cuMemAlloc_v2", 700)
     assert failure_of(torch.Tensor, 4 * MIB).startswith("RuntimeError")
     assert "the device has failed" in failure_of(torch.Tensor, MIB)
     del tensor
@@ -86,8 +105,9 @@ if __name__ == "__main__":
     atexit.register(after_exit, kept := [])
     import gpu_tether
 
+    os.environ.pop("NCCL_GRAPH_REGISTER", None)
     gpu_tether.torch.install(budget=8 * MIB)
-    for scene in fork_first, plain_allocations, fork_later:
+    for scene in fork_first, kind_of_memory, nccl, fork_later:
         scene()
         print(scene.__name__)
     kept.append(torch.Tensor(MIB))
