@@ -146,6 +146,27 @@ on_stand_in! {
         }
     }
 
+    fn it_judges_a_copy_to_another_device_and_refuses_one_to_its_pages(Recent) {
+        let allocate = || {
+            let mut address = 0;
+            // SAFETY: the output is valid.
+            ok(unsafe { sys::cuMemAlloc_v2(&mut address, 4) });
+            address
+        };
+        // SAFETY: the stand-in checks every address.
+        let copy = |to, from, on: &Neighbour| unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, 4, on.stream) };
+        let context = open()?;
+        let page = context.queue()?.alloc::<u32>(1)?;
+        let (first, source) = (Neighbour::on(0), allocate());
+        let _hold = Stream(first.stream).hold()?;
+        Stream(first.stream).set(source, 1, 7);
+        let (second, target) = (Neighbour::on(1), allocate());
+        assert_eq!(copy(crate::library::address(&page), target, &second), CUresult::CUDA_ERROR_INVALID_VALUE);
+        ok(copy(target, source, &second));
+        assert_ne!(Stream(second.stream).read(target), 7);
+        assert_objects("a read on queue");
+    }
+
     fn it_objects_to_a_handle_from_before_a_reset(Recent) {
         let old = Neighbour::on(0);
         // SAFETY: the stand-in checks every handle.

@@ -76,9 +76,6 @@ def perform(framework, program):
 
 def judge(framework, program, devices):
     """Gives the verdict, and the lines that explain it."""
-    if program.is_refusal:
-        ours = Run(framework, program, devices, True).finish()
-        return ("refused", []) if ours.is_right() else ("UNREFUSED", ours.facts + ours.errors)
     if program.is_control:
         own = Run(framework, program, devices, False).finish()
         is_caught = own.status == 0 and own.says("wrong: ") and own.says("violations: ")

@@ -31,8 +31,6 @@ class Program:
     devices: tuple = (1, 2)
     # Whether the body is given `install`, to call when it likes.
     installs: bool = False
-    # Whether it uses what our allocator does not support, and so runs on ours alone.
-    is_refusal: bool = False
     # Whether it is wrong on purpose, to show that its bytes and the verdict would tell.
     is_control: bool = False
     # Slow imports that its runs share.
@@ -71,6 +69,24 @@ def error_of(call, *arguments, **options):
     except Exception as error:
         return type(error).__name__
     return None
+
+
+def expect_refusal(call, way_round):
+    """For what works on the framework's own allocator, and is refused by name on ours."""
+    try:
+        call()
+        outcome = "it works"
+    except Exception as error:
+        is_helpful = "gpu_tether" in str(error) and way_round in str(error)
+        outcome = "it is refused" if is_helpful else repr(error)
+    is_right = outcome == ("it is refused" if is_ours else "it works")
+    expect("the outcome", "as documented" if is_right else outcome, "as documented")
+
+
+def take_violations():
+    text = ctypes.create_string_buffer(1 << 14)
+    runtime.standInViolations(text, c_size_t(len(text)))
+    return text.value.decode()
 
 
 def uniform(array):

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import importlib
 import sys
 import warnings
 
@@ -11,7 +12,7 @@ import numpy
 import rig
 from cupy.cuda import Device, Stream, get_current_stream
 from cupy_backends.cuda.api import runtime
-from rig import MEMORY, MIB, SIZES, error_of, expect, expect_between, program
+from rig import MEMORY, MIB, SIZES, error_of, expect, program
 
 embedded_runtime.replace(runtime)
 
@@ -184,20 +185,51 @@ def a_shortage_collects_garbage():
 
 
 @program()
-def a_graph_uses_arrays_that_are_kept():
+def a_graphs_scratch_goes_to_no_other_stream():
     with new_stream() as stream:
         source = empty(3 * MIB)
         stream.begin_capture()
-        result = copy(empty(3 * MIB), between := copy(empty(3 * MIB), source))
+        result = copy(empty(3 * MIB), copy(empty(3 * MIB), source))
         graph = stream.end_capture()
         for byte in 1, 2:
+            others = scribble(3 * MIB, new_stream())
             source.data.memset_async(byte, source.nbytes)
             graph.launch()
-            expect("a launch", (read(between), read(result)), (byte, byte))
-            scribble(3 * MIB, stream)
-    del source, between, result, graph
+            expect(
+                "a launch and the others",
+                [read(it) for it in (result, *others)],
+                [byte] + [0xEE] * 3,
+            )
+    del source, result, others, graph
+    # The driver lets go of what a graph holds a little later, on a thread of its own.
+    rig.runtime.standInAwaitDestructors()
     give_back()
-    expect_between("bytes in use", MEMORY - rig.free_bytes(), 0, 2 * MIB)
+    expect("free bytes", rig.free_bytes(), MEMORY)
+
+
+@program(installs=True, prepare=lambda: importlib.import_module("torch"))
+def arrays_and_tensors_share_a_process(install):
+    torch = sys.modules["torch"]
+    install()
+    if rig.is_ours:
+        sys.modules["gpu_tether"].torch.install()
+    side = torch.cuda.Stream()
+    for size in SIZES:
+        tensor, result = torch.from_dlpack(full(size, 1)).clone(), empty(size)
+        Device().synchronize()
+        with rig.held(side.cuda_stream):
+            with torch.cuda.stream(side):
+                torch.from_dlpack(result).copy_(tensor)
+            tensor.record_stream(side)
+            del tensor
+            scribble(size, Stream.null)
+        side.synchronize()
+        expect(f"a pending read of {size} bytes", read(result), 1)
+    torch.empty(MOST, dtype=torch.uint8, device="cuda")
+    torch.cuda.empty_cache()
+    expect("an array after a tensor", read(full(MOST, 2)[-MIB:]), 2)
+    give_back()
+    expect("a tensor after an array", error_of(torch.empty, MOST // 4, device="cuda"), None)
 
 
 @program(devices=[2])

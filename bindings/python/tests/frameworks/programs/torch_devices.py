@@ -46,6 +46,25 @@ def a_stream_of_another_device_is_recorded():
 
 
 @program(devices=[2])
+def a_gradient_comes_back_from_the_other_device():
+    source = torch.full([MIB], 1.0).cuda().requires_grad_()
+    with stream(Stream(0)), stream(Stream(1)):
+        synchronize(0)
+        result = source.clone().to("cuda:1").clone()
+    synchronize(1)
+    result.backward(torch.full([MIB], 2.0).to("cuda:1"))
+    expect("the result and the gradient", (read(result.detach()), read(source.grad)), (1, 2))
+
+
+@program(devices=[2])
+def a_batch_is_scattered_as_data_parallel_does():
+    batch = torch.arange(2, dtype=torch.uint8).repeat_interleave(3 * MIB)
+    for source in batch, batch.cuda():
+        parts = torch.nn.parallel.scatter(source, [0, 1])
+        expect("the parts", [(it.device.index, read(it)) for it in parts], [(0, 0), (1, 1)])
+
+
+@program(devices=[2])
 def each_device_runs_out_alone():
     kept = full(MEMORY * 3 // 4, 1, "cuda:1")
     expect("a second there", error_of(kept.clone), "OutOfMemoryError")

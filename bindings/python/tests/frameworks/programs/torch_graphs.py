@@ -182,6 +182,73 @@ def recorded_tensors_are_dropped_around_a_capture():
 
 
 @program()
+def a_stream_that_was_recorded_in_a_capture_counts_afterwards():
+    side = Stream()
+    for size in SIZES:
+        source = full(size, 1)
+        with torch.cuda.graph(graph := CUDAGraph(), stream=side):
+            result = source.clone()
+            source.record_stream(side)
+        with held(side):
+            with stream(side):
+                graph.replay()
+            del source
+            scribble(size)
+        side.synchronize()
+        expect(f"a pending replay on {size} bytes", read(result), 1)
+
+
+@program()
+def a_pools_tensor_is_recorded_and_dropped_between_captures():
+    side, capturing = Stream(), Stream()
+    for size in SIZES:
+        source, copy = empty(size), empty(size)
+        first, result = copier(source, stream=capturing)
+        replay(first, source, result, 1)
+        with held(side), stream(capturing):
+            with stream(side):
+                copy.copy_(result)
+            result.record_stream(side)
+            del result
+            (second := CUDAGraph()).capture_begin(first.pool())
+            results = [source.clone() for _ in range(3)]
+            second.capture_end()
+            replay(second, source, results[-1], 2)
+        side.synchronize()
+        expect(f"a pending read of {size} bytes", read(copy), 1)
+
+
+@program()
+def graphed_callables_run_forward_and_backward():
+    def ones(value):
+        return torch.full([MIB], value).cuda()
+
+    samples = [(ones(0.0).requires_grad_(),) for _ in range(2)]
+    layers = torch.cuda.make_graphed_callables((torch.clone, torch.clone), tuple(samples))
+    for value in 1.0, 2.0:
+        result = layers[1](layers[0](source := ones(value).requires_grad_()))
+        expect("forward", read(result.detach()), value)
+        scribble(4 * MIB)
+        result.backward(ones(value + 2))
+        expect("backward", read(source.grad), value + 2)
+
+
+@program()
+def a_broken_capture_leaves_the_allocator_usable():
+    def wait_in_a_capture():
+        with stream(Stream()):
+            (graph := CUDAGraph()).capture_begin()
+            full(MIB, 1)
+            rig.error_of(current_stream().synchronize)
+            graph.capture_end()
+
+    expect("the error", rig.error_of(wait_in_a_capture), "AcceleratorError")
+    rig.note("what the program did", rig.take_violations())
+    for size in SIZES:
+        expect("a tensor afterwards", read(full(size, 2)), 2)
+
+
+@program()
 def another_thread_allocates_during_a_capture():
     def work():
         with stream(side):

@@ -1,5 +1,7 @@
 """Running out, recovering, and giving memory back. A stream is held until the allocator waits."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import rig
 import torch
 from rig import MEMORY, MIB, SIZES, error_of, expect, expect_between, program
@@ -36,6 +38,30 @@ def the_device_fills_up_and_recovers():
     expect("the tensors", [read(it[-MIB:]) for it in tensors], list(range(16)))
     tensors.clear()
     expect("one of nearly all", read(full(MEMORY - 16 * MIB, 1)[-MIB:]), 1)
+
+
+@program()
+def tensors_of_any_size_get_most_of_the_memory():
+    for size in 600 << 10, 3 * MIB, 11 * MIB, 100 * MIB + 1:
+        empty_cache()
+        count = MEMORY * 87 // 100 // size
+        expect(f"{count} of {size} bytes", len([empty(size) for _ in range(count)]), count)
+
+
+@program()
+def threads_compete_for_the_memory():
+    def work(byte):
+        with stream(Stream()):
+            for step in range(20):
+                bytes_read = read(full((step % 4 + 1) * MEMORY // 24, byte)[-1000:])
+                if bytes_read != byte:
+                    return bytes_read
+                if step % 7 == byte:
+                    empty_cache()
+        return byte
+
+    with ThreadPoolExecutor(4) as threads:
+        expect("what each read", list(threads.map(work, range(4))), [0, 1, 2, 3])
 
 
 @program()

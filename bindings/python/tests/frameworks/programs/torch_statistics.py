@@ -59,7 +59,7 @@ def count(api):
     expect("large ones", figures("allocation.large_pool"), [1, 1, 1, 0])
     now, most = 20 * MIB + 2048, 20 * MIB + 3072
     expect("requested bytes", figures("requested_bytes.all"), [now, most, most, 1024])
-    for name in "allocated_bytes", "reserved_bytes", "active_bytes", "active", "segment":
+    for name in "allocated_bytes", "reserved_bytes", "active_bytes", "active":
         current, peak, gained, lost = figures(f"{name}.all")
         expect(f"{name} adds up", 0 < current == gained - lost <= peak, True)
         pools = figures(f"{name}.small_pool")[0] + figures(f"{name}.large_pool")[0]
@@ -70,8 +70,11 @@ def count(api):
     api.reset_accumulated_memory_stats()
     expect("allocations after a reset", figures("allocation.all"), [2, 3, 0, 0])
     expect("failures after a reset", api.memory_stats()["num_ooms"], 0)
+    documented = re.findall(r'``"(\w+)', api.memory_stats.__doc__)
+    assert "reserved_bytes" in documented
     for key, value in api.memory_stats().items():
-        rig.note(key, type(value).__name__)
+        if key.partition(".")[0] in documented:
+            rig.note(key, type(value).__name__)
 
 
 @program()

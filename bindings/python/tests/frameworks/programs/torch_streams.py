@@ -1,6 +1,8 @@
 """Who may have dropped memory, and when. A held stream keeps its reads pending meanwhile."""
 
+import copy
 import hashlib
+import pickle
 import random
 
 import rig
@@ -21,6 +23,18 @@ def bytes_go_there_and_back():
         rig.note("their hash", hashlib.sha256(back.numpy()).hexdigest())
     is_ours = torch.cuda.get_allocator_backend() != "native"
     expect("the allocator is the one that was meant", is_ours == rig.is_ours, True)
+
+
+@program()
+def storages_are_copied_saved_and_resized():
+    source = full(3 * MIB, 1)
+    copies = [copy.deepcopy(source), pickle.loads(pickle.dumps(source)), torch._lazy_clone(source)]
+    copies.append(source.clone().resize_(48 * MIB)[: 3 * MIB])
+    copies.append(empty(0).set_(source.untyped_storage().clone()))
+    copies.append(fill(empty(0).set_(torch.UntypedStorage(MIB, device="cuda")), 1))
+    fill(source, 2)
+    torch.cuda.ipc_collect()
+    expect("the source and its copies", [read(it) for it in [source, *copies]], [2] + [1] * 6)
 
 
 @program()
