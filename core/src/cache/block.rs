@@ -18,9 +18,8 @@ pub struct Block {
     pub(super) stream: u64,
     /// It lies in a graph pool.
     pub(super) is_private: bool,
-    recorded: Vec<Queue>,
-    /// A capture has used it on another stream, so it is not reused within that capture.
-    is_captured_elsewhere: bool,
+    /// Each with whether it was capturing whenever it was recorded.
+    recorded: Vec<(Queue, bool)>,
     /// The pool of the graph in whose capture it was freed.
     pub(super) heir: Option<GraphPool>,
 }
@@ -32,7 +31,6 @@ impl Block {
             stream,
             is_private,
             recorded: Vec::new(),
-            is_captured_elsewhere: false,
             heir: None,
         }
     }
@@ -54,18 +52,15 @@ impl Block {
     /// Counts it as used by all that a queue, of any context, holds when it is
     /// [freed](super::StreamCache::free). This is PyTorch's `record_stream`.
     ///
-    /// *Non-blocking.*
-    pub fn record(&mut self, queue: &Queue) {
-        if !self.recorded.contains(queue) {
-            self.recorded.push(queue.clone());
-        }
-    }
-
-    /// The same for a stream that is capturing, which needs no fence.
+    /// If the queue `is_capturing`, and the block is freed during a capture too, the block stays out
+    /// of use until that has ended, and the queue gets no fence.
     ///
-    /// *Finalizer-safe.*
-    pub fn record_in_capture(&mut self) {
-        self.is_captured_elsewhere = true;
+    /// *Non-blocking.*
+    pub fn record(&mut self, queue: &Queue, is_capturing: bool) {
+        match self.recorded.iter_mut().find(|(known, _)| known == queue) {
+            Some((_, was_capturing)) => *was_capturing &= is_capturing,
+            None => self.recorded.push((queue.clone(), is_capturing)),
+        }
     }
 
     /// The same for a block that will simply be dropped: see [`Queue::record_use_unordered`].
@@ -77,12 +72,14 @@ impl Block {
 
     /// Whether only its own stream has used it.
     pub(super) fn is_plain(&self) -> bool {
-        self.recorded.is_empty() && !self.is_captured_elsewhere && self.heir.is_none()
+        self.recorded.is_empty() && self.heir.is_none()
     }
 
     /// Drops it behind a fence on each recorded queue. Returns its home if there was one.
-    pub(super) fn retire(mut self) -> Option<Arc<Lane>> {
-        for Queue { lane, .. } in &self.recorded {
+    pub(super) fn retire(mut self, was_deferred: bool) -> Option<Arc<Lane>> {
+        // A capture has joined its streams, and they may be gone since.
+        (self.recorded).retain(|(_, was_capturing)| !(was_deferred && *was_capturing));
+        for (Queue { lane, .. }, _) in &self.recorded {
             let tick = lane.open_tick();
             self.lease.marks_mut().stamp(Access::Read, None, lane, tick);
             // A fence that is refused stays owed, and whoever needs the block records it.

@@ -115,7 +115,7 @@ impl StreamCache {
         let known = (state.queues.get(&stream).filter(|_| pool.is_none())).cloned();
         let (has_fences, is_rationed) = (state.has_fences, state.is_rationed);
         drop(state);
-        due.into_iter().for_each(|block| self.settle(block));
+        due.into_iter().for_each(|block| self.settle(block, true));
         let queue = match (known, pool) {
             (Some(queue), _) => queue,
             (None, Some(pool)) => pool.queue(self, stream)?,
@@ -155,11 +155,11 @@ impl StreamCache {
             return state.deferred.push(block);
         }
         drop(state);
-        self.settle(block);
+        self.settle(block, false);
     }
 
-    fn settle(&self, block: Block) {
-        if let Some(lane) = block.retire() {
+    fn settle(&self, block: Block, was_deferred: bool) {
+        if let Some(lane) = block.retire(was_deferred) {
             self.store().note_drops_of(&lane);
             self.state.lock().has_fences = true;
         }

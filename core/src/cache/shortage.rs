@@ -24,6 +24,9 @@ impl StreamCache {
     #[cold]
     pub(super) fn grow(&self, arena: &Arena, bytes: usize) -> Result<Lease> {
         let allocate = || arena.allocate(bytes, Patience::UpToLimit);
+        if self.store().is_over_limit() {
+            self.empty_cache()?;
+        }
         self.once_unrationed(|state| state.growing += 1)?;
         let growing = Undo(self, |state| state.growing -= 1);
         let shortage = match allocate() {
@@ -73,7 +76,7 @@ impl StreamCache {
             return Ok(false);
         }
         let due = self.state.lock().take_deferred(|_| false);
-        due.into_iter().for_each(|block| self.settle(block));
+        due.into_iter().for_each(|block| self.settle(block, true));
         store.catch_up()?;
         let mut arenas = store.arenas();
         arenas.retain(|it| it.lane.is_keyed() && !it.lane.serves_graph());

@@ -117,6 +117,10 @@ impl Store {
         self.limit.store(bytes.min(self.budget), Relaxed);
     }
 
+    pub(crate) fn is_over_limit(&self) -> bool {
+        self.reserved_bytes() > self.limit()
+    }
+
     pub(crate) fn reserved_bytes(&self) -> usize {
         self.state.lock().reserved
     }

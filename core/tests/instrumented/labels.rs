@@ -40,11 +40,10 @@ fn finalizer_safe_functions_allocate_lock_and_call_nothing() {
             gpu_tether_mock::Device::new(bench.profile).open(),
         ))?;
         let pool = GraphPool::default();
-        let mut block = cache.alloc(1, 0, Some(&pool))?;
+        let block = cache.alloc(1, 0, Some(&pool))?;
         let tested = free! {
             "Block::address" => block.address(),
             "Block::size" => block.size(),
-            "Block::record_in_capture" => block.record_in_capture(),
             "StreamCache::context" => cache.context(),
             "StreamCache::set_limit" => cache.set_limit(1),
             "Arg::value" => Arg::value(&1u8),

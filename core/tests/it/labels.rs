@@ -134,7 +134,7 @@ fn non_blocking_functions_return_while_work_is_held_and_the_reaper_is_stuck() {
                 "Retry::step" => Retry::new(None).step(bench, Cause::Pressure),
                 "Retry::found_garbage" => Retry::new(None).found_garbage(),
                 "StreamCache::new" => StreamCache::new(Context::builder(Device::new(bench.profile).open()))?,
-                "Block::record" => block.record(&recorded),
+                "Block::record" => block.record(&recorded, false),
                 "Block::record_until_dropped" => block.record_until_dropped(&recorded)?,
                 "StreamCache::free" => cache.free(block),
                 "StreamCache::refresh" => cache.refresh()?,

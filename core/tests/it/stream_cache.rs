@@ -153,7 +153,7 @@ fn a_recorded_stream_is_fenced_at_the_free_and_never_touched_again() {
             let mut block = cache.alloc(2 * MIB, 1, None)?;
             assert!(!addresses.iter().any(|it| overlap(&block, *it)));
             addresses.push(block.address());
-            block.record(&queue);
+            block.record(&queue, false);
             cache.free(block);
         }
         assert_eq!(cache.usage()?.awaiting_bytes, 14 * MIB);
@@ -203,13 +203,14 @@ fn a_graph_pool_keeps_its_memory_and_what_its_streams_freed_until_its_last_handl
 
 #[test]
 fn a_block_that_a_capture_used_on_two_streams_is_reused_only_after_it() {
-    Rig::each(|_, cache| {
-        let pool = GraphPool::default();
+    Rig::each(|rig, cache| {
+        let (pool, (branch, queue)) = (GraphPool::default(), rig.stream());
         cache.begin_capture()?;
         let mut block = cache.alloc(2 * MIB, 1, Some(&pool))?;
         let address = block.address();
-        block.record_in_capture();
+        block.record(&queue, true);
         cache.free(block);
+        drop(branch);
         let next = cache.alloc(2 * MIB, 1, Some(&pool))?;
         assert!(!overlap(&next, address));
         cache.end_capture(&pool);
@@ -264,8 +265,10 @@ fn a_capture_that_nobody_announces_gets_a_pool_that_lasts_with_its_graph() {
 #[test]
 fn a_limit_holds_from_when_it_is_set_and_within_the_budget() {
     Rig::each(|rig, cache| {
+        drop(cache.alloc(LARGE, 2, None)?);
         cache.set_limit(4 * MIB);
         let _kept = cache.alloc(4 * MIB, 1, None)?;
+        assert_eq!(rig.memory().reserved_bytes, 4 * MIB);
         assert!(is_out(cache.alloc(1, 1, None)));
         cache.set_limit(usize::MAX);
         cache.alloc(LARGE, 1, None)?;

@@ -57,7 +57,7 @@ impl Training {
                 (None, _) => self.tensors.remove(&id),
                 (Some(BATCH), Some(consumer)) => {
                     let mut batch = self.cache.alloc(BATCH, SIDE, None)?;
-                    batch.record(consumer);
+                    batch.record(consumer, false);
                     self.tensors.insert(id, batch)
                 }
                 (Some(bytes), _) => {

@@ -30,8 +30,6 @@ _REFUSED = {
     "_cuda_getCheckpointState": _COMPILED_GRAPHS,
     "_cuda_setCheckpointPoolState": _COMPILED_GRAPHS,
     "_cuda_memorySnapshot": _HISTORY,
-    "_cuda_record_memory_history": _HISTORY,
-    "_cuda_record_memory_history_legacy": _HISTORY,
 }
 
 
@@ -77,12 +75,14 @@ def _answer_statistics(torch: Any) -> None:
 def _refuse_the_rest(torch: Any) -> None:
     for name, why in _REFUSED.items():
         setattr(torch._C, name, _refusal(*why))
+    torch._C._cuda_record_memory_history = _only_off(*_HISTORY)
+    torch._C._cuda_record_memory_history_legacy = _only_off(*_HISTORY)
     torch.cuda.MemPool.__init__ = _refusal(*_MEM_POOL)
     torch.UntypedStorage._share_cuda_ = _refusal(*_SHARING)
     torch.UntypedStorage._new_shared_cuda = _refusal(*_SHARING)
     # The property has a reference of its own to the native function.
     switch = vars(type(torch.backends.cudnn))["benchmark"]
-    switch.setter = torch._C._set_cudnn_benchmark = _set_benchmark
+    switch.setter = torch._C._set_cudnn_benchmark = _only_off(*_BENCHMARK)
 
 
 def _end_failed_captures(torch: Any) -> None:
@@ -117,9 +117,8 @@ def _stats(device: int) -> dict[str, Any]:
     }
 
 
-def _set_benchmark(is_on: bool) -> None:
-    if is_on:
-        _refusal(*_BENCHMARK)()
+def _only_off(feature: str, instead: str) -> Callable[..., None]:
+    return lambda is_on, *_: _refusal(feature, instead)() if is_on else None
 
 
 def _refusal(feature: str, instead: str) -> Callable[..., NoReturn]:

@@ -3,13 +3,14 @@
     import gpu_tether
     gpu_tether.cupy.install()
 
-This is unverified: it has not run on a GPU.
+It has run on a simulated driver, and not on a GPU.
 """
 
 from importlib import import_module
 from typing import Any
 
 from . import _frameworks, _shared_pool
+from ._cupy_pool import DefaultPool
 from ._errors import OutOfMemoryError, TooLargeError
 from ._stats import Stats
 
@@ -28,11 +29,12 @@ def install(*, budget: int | None = None, plain_allocations: bool | None = None)
     and hold for both. May block.
     """
     global _allocator
-    cuda = import_module("cupy").cuda
+    cupy: Any = import_module("cupy")
     with _shared_pool.installing:
         _shared_pool.prepare(budget, plain_allocations)
-        _allocator = _allocator or _Allocator(cuda)
-        cuda.set_allocator(_allocator)
+        _allocator = _allocator or _Allocator(cupy.cuda, cupy.get_default_memory_pool())
+        cupy._default_memory_pool = _allocator.pool
+        cupy.cuda.set_allocator(_allocator)
 
 
 def record_stream(array: Any, stream: Any) -> None:
@@ -73,8 +75,9 @@ def detach(stream: Any) -> None:
 
 
 class _Allocator:
-    def __init__(self, cuda: Any) -> None:
+    def __init__(self, cuda: Any, own_pool: Any) -> None:
         self._cuda = cuda
+        self.pool = DefaultPool(own_pool, cuda)
         # From CuPy 14 on, this class is deprecated.
         self._borrower = getattr(cuda, "ExternalStream", ())
         self.memory_class: Any = type(
@@ -91,6 +94,7 @@ class _Allocator:
         device = cuda.runtime.getDevice()
         if nbytes == 0:
             return cuda.MemoryPointer(cuda.UnownedMemory(0, 0, None, device), 0)
+        self.pool.check_limit(nbytes)
         stream = cuda.get_current_stream(device)
         allocation = None
         try:

@@ -3,7 +3,7 @@
     import gpu_tether
     gpu_tether.torch.install()
 
-This is unverified: it has not run on a GPU.
+It has run on a simulated driver, and not on a GPU.
 """
 
 import ctypes

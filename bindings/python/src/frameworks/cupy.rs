@@ -1,6 +1,6 @@
 //! What CuPy's allocator, which is written in Python, calls.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use gpu_tether::backend::RawQueue;
@@ -17,22 +17,23 @@ use crate::error::{Raise, size};
 pub struct Allocation {
     block: Block,
     recorded: Mutex<Vec<Arc<Stream>>>,
-    exemption: Exemption,
+    pool: &'static Pool,
+    _bytes: Counted,
 }
 
-/// Bytes that do not count towards PyTorch's share of the device.
-struct Exemption(&'static Pool, usize);
+/// A part of a count, for as long as it lives.
+struct Counted(&'static AtomicUsize, usize);
 
-impl Exemption {
-    fn new(pool: &'static Pool, bytes: usize) -> Self {
-        pool.cupy_bytes.fetch_add(bytes, Relaxed);
-        Self(pool, bytes)
+impl Counted {
+    fn new(count: &'static AtomicUsize, part: usize) -> Self {
+        count.fetch_add(part, Relaxed);
+        Self(count, part)
     }
 }
 
-impl Drop for Exemption {
+impl Drop for Counted {
     fn drop(&mut self) {
-        self.0.cupy_bytes.fetch_sub(self.1, Relaxed);
+        self.0.fetch_sub(self.1, Relaxed);
     }
 }
 
@@ -48,7 +49,7 @@ impl Allocation {
             gpu_tether::backend::check_process()?;
             // SAFETY: the handle is a CuPy stream's. Its owner is kept below, and the user detaches
             // one that has none.
-            let stream = unsafe { self.exemption.0.recorded.adopt(stream) }?;
+            let stream = unsafe { self.pool.recorded.adopt(stream) }?;
             owner
                 .into_iter()
                 .for_each(|it| stream.keep_alive_through(it));
@@ -58,6 +59,11 @@ impl Allocation {
         };
         py.detach(record).raise()
     }
+}
+
+#[pyfunction]
+pub fn array_bytes(device: usize) -> usize {
+    pools::find(device).map_or(0, |pool| pool.array_bytes.load(Relaxed))
 }
 
 /// Returns `None` if a signal has to be answered first. May block.
@@ -88,11 +94,12 @@ fn allocate_detached(
         true => unsafe { pool.cache.pool_of_capture(RawQueue(stream), owner) }?,
         false => None,
     };
-    let _all = Exemption::new(pool, pool.capacity());
+    let _allocating = Counted::new(&pool.arrays_on_their_way, 1);
     pool.apply_limit();
     let block = (pool.cache).alloc(bytes, pools::key(stream), graph_pool.as_ref())?;
     Ok(Allocation {
-        exemption: Exemption::new(pool, block.size()),
+        _bytes: Counted::new(&pool.array_bytes, block.size()),
+        pool,
         recorded: Mutex::default(),
         block,
     })

@@ -61,6 +61,7 @@ pub fn register(py: Python<'_>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(configure, &module)?)?;
     module.add_function(wrap_pyfunction!(context, &module)?)?;
     module.add_function(wrap_pyfunction!(cupy::allocate, &module)?)?;
+    module.add_function(wrap_pyfunction!(cupy::array_bytes, &module)?)?;
     module.add_function(wrap_pyfunction!(detach, &module)?)?;
     module.add_function(wrap_pyfunction!(empty_cache, &module)?)?;
     module.add_function(wrap_pyfunction!(tally::memory_fraction, &module)?)?;

@@ -39,7 +39,8 @@ pub struct Pool {
     pub has_peers: bool,
     /// PyTorch's share of the device, which CuPy's arrays do not count towards.
     pub fraction: Mutex<f64>,
-    pub cupy_bytes: AtomicUsize,
+    pub array_bytes: AtomicUsize,
+    pub arrays_on_their_way: AtomicUsize,
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -122,7 +123,8 @@ pub fn open(device: usize) -> Result<&'static Pool> {
         recorded: Streams::new(cache),
         has_peers,
         fraction: Mutex::new(1.0),
-        cupy_bytes: AtomicUsize::new(0),
+        array_bytes: AtomicUsize::new(0),
+        arrays_on_their_way: AtomicUsize::new(0),
     }))
 }
 
@@ -151,15 +153,14 @@ pub fn detach(handle: usize) -> Result<Vec<Py<PyAny>>> {
 }
 
 impl Pool {
-    pub fn capacity(&self) -> usize {
-        self.cache.context().info().device.capacity
-    }
-
     /// Brings the pool's limit up to date, before an allocation.
     pub fn apply_limit(&self) {
         let fraction = lock(&self.fraction);
-        let share = (*fraction * self.capacity() as f64) as usize;
-        let limit = share.saturating_add(self.cupy_bytes.load(Relaxed));
-        self.cache.set_limit(limit);
+        let share = *fraction * self.cache.context().info().device.capacity as f64;
+        self.cache
+            .set_limit(match self.arrays_on_their_way.load(Relaxed) {
+                0 => share as usize + self.array_bytes.load(Relaxed),
+                _ => usize::MAX,
+            });
     }
 }

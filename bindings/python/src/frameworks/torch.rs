@@ -141,12 +141,8 @@ pub unsafe extern "C-unwind" fn gpu_tether_torch_record_stream(
     let Some((device, _)) = home.filter(|(_, own)| *own != handle) else {
         return;
     };
-    let change = |change: &dyn Fn(&mut Tensor)| lock(&TENSORS).get_mut(&address).map(change);
     // SAFETY: this may unwind.
-    if unsafe { captures::pool_of(device, stream) }.is_some() {
-        change(&|tensor| tensor.block.record_in_capture());
-        return;
-    }
+    let is_capturing = unsafe { captures::pool_of(device, stream) }.is_some();
     let record = || {
         let owner = match pools::open(device)?.has_peers {
             // SAFETY: the caller's promise.
@@ -161,10 +157,10 @@ pub unsafe extern "C-unwind" fn gpu_tether_torch_record_stream(
         for pool in owners {
             // SAFETY: the caller's promise.
             let stream = unsafe { pool.recorded.adopt(handle) }?;
-            change(&|tensor| {
-                tensor.block.record(&stream.queue);
-                streams::hold(&mut tensor.recorded, stream.clone());
-            });
+            if let Some(tensor) = lock(&TENSORS).get_mut(&address) {
+                tensor.block.record(&stream.queue, is_capturing);
+                streams::hold(&mut tensor.recorded, stream);
+            }
         }
         Ok(())
     };

@@ -95,6 +95,16 @@ def test_a_tensor_that_is_recorded_in_a_capture_is_not_reused_there_and_gets_no_
     assert calls("cuEventRecord") == fences
 
 
+def test_one_that_outlives_that_capture_is_fenced_when_it_is_freed():
+    graph, stream, tensor = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.Tensor(MIB)
+    address = tensor.address
+    with torch.cuda.graph(graph, stream):
+        tensor.record_stream(stream)
+    with cudart.held(stream.cuda_stream):
+        del tensor
+        assert not overlap(torch.Tensor(MIB).address, address, MIB)
+
+
 def test_a_stream_that_was_recorded_before_a_capture_is_fenced_after_it():
     graph, stream, tensor = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.Tensor(MIB)
     address = tensor.address

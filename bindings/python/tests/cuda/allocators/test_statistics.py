@@ -1,4 +1,4 @@
-"""PyTorch's statistics and its memory fraction answer from the pool."""
+"""The frameworks' statistics and limits answer from the pool."""
 
 import pytest
 from allocator_rig import BUDGET, LARGE, MIB, cudart, cupy, stats, torch
@@ -75,3 +75,21 @@ def test_a_fraction_limits_tensors_on_its_device_and_no_array():
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert stats().limit_bytes == BUDGET
     assert torch.Tensor(2 * MIB).address
+
+
+def test_cupys_default_pool_counts_limits_and_gives_back_its_arrays():
+    pool, _tensor = cupy.get_default_memory_pool(), torch.Tensor(2 * MIB)
+    pool.set_limit(4 * MIB)
+    try:
+        garbage = [cupy.ndarray(4 * MIB)]
+        garbage.append(garbage)
+        del garbage
+        array = cupy.ndarray(2 * MIB)
+        with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+            cupy.ndarray(3 * MIB)
+    finally:
+        pool.set_limit(0)
+    assert (pool.used_bytes(), pool.total_bytes()) == (2 * MIB, stats().reserved_bytes - 2 * MIB)
+    del array
+    pool.free_all_blocks()
+    assert (pool.total_bytes(), stats().reserved_bytes) == (0, 2 * MIB)

@@ -44,6 +44,33 @@ class _Stream:
             call("cuStreamDestroy_v2", self.ptr)
 
 
+class _MemoryPool:
+    """An empty one."""
+
+    limit = 0
+
+    def used_bytes(self):
+        return 0
+
+    free_bytes = used_bytes
+
+    def free_all_blocks(self, stream=None):
+        pass
+
+    def set_limit(self, size=None, fraction=None):
+        self.limit = size
+
+    def get_limit(self):
+        return self.limit
+
+
+_default_memory_pool = _MemoryPool()
+
+
+def get_default_memory_pool():
+    return _default_memory_pool
+
+
 class ndarray:
     def __init__(self, nbytes):
         self.data = cuda.allocator(nbytes)
