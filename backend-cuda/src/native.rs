@@ -20,6 +20,7 @@ use parking_lot::Mutex;
 
 use crate::abi;
 use crate::driver::{Driver, call, call_optional, optional};
+use crate::idle::IdleWaits;
 
 /// A context, and what keeps it alive.
 pub(crate) struct Native {
@@ -29,6 +30,7 @@ pub(crate) struct Native {
     id: c_ulonglong,
     /// Taken by the one call that gives it up.
     hold: Mutex<Option<Hold>>,
+    pub(crate) idle_waits: IdleWaits,
 }
 
 enum Hold {
@@ -59,6 +61,7 @@ impl Native {
             handle: handle as usize,
             id,
             hold: Mutex::new(Some(Hold::Retained)),
+            idle_waits: IdleWaits::default(),
         })
     }
 
@@ -93,6 +96,7 @@ impl Native {
             handle: context as usize,
             id,
             hold: Mutex::new(Some(Hold::Borrowed)),
+            idle_waits: IdleWaits::default(),
         })
     }
 

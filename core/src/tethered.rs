@@ -9,11 +9,12 @@ use bytemuck::Pod;
 
 use crate::backend::Region;
 use crate::diagnostics::Origin;
+use crate::maintenance::Scope;
 use crate::object::{Handle, Object};
 use crate::shared::Child;
 use crate::sync::Counted;
 use crate::view::Span;
-use crate::{Context, Release, ViewMut};
+use crate::{Context, Release, Result, ViewMut};
 
 /// A value whose drop releases something of a driver's: a module, or a library handle.
 ///
@@ -72,6 +73,18 @@ impl<T> Tethered<T> {
             region,
         };
         ViewMut::new(span, region.len.checked_div(size_of::<E>()).unwrap_or(0))
+    }
+}
+
+impl Context {
+    /// Has the reaper run the [`Stalling`](Release::Stalling) releases of the objects that have been
+    /// dropped. Unlike a [`trim`](Self::trim), it leaves the pools their memory, and does not wait.
+    ///
+    /// *Non-blocking.*
+    pub fn start_stalling_releases(&self) -> Result<()> {
+        self.shared().check()?;
+        self.shared().ask_for_trim(Scope::OBJECTS);
+        Ok(())
     }
 }
 

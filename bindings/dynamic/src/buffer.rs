@@ -265,7 +265,17 @@ impl Buffer {
         Self(unsafe { Arc::from_raw(pointer.cast()) })
     }
 
-    pub(crate) fn is(&self, other: &Self) -> bool {
+    /// How many handles share the bytes at this moment.
+    ///
+    /// *Finalizer-safe.*
+    pub fn handle_count(&self) -> usize {
+        Arc::strong_count(&self.0)
+    }
+
+    /// Whether both are handles to one buffer.
+    ///
+    /// *Finalizer-safe.*
+    pub fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 

@@ -76,6 +76,7 @@ fn finalizer_safe_functions_allocate_lock_and_call_nothing() {
             "Context::has_diagnostics" => bench.has_diagnostics(),
             "Context::info" => bench.info(),
             "Context::take_pressure" => bench.take_pressure(),
+            "Event::position" => download.event().position(),
             "Download::event" => download.event(),
             "Download::into_buffer" => download.into_buffer(),
             "DriverError::severity" => error.severity(),

@@ -109,6 +109,20 @@ fn a_stalling_release_waits_for_a_trim_or_a_close() {
 }
 
 #[test]
+fn stalling_releases_can_be_started_without_trimming_the_pool() {
+    setup().on([Profile::Cuda, Profile::Pocl], |bench| {
+        let ([queue], releases) = (bench.queues(), Releases::default());
+        bench.tether(releases.value("started"), Release::Stalling)?;
+        queue.alloc::<u8>(4 * MIB)?;
+        bench.start_stalling_releases()?;
+        bench.settle();
+        assert_eq!(releases.count(), 1);
+        assert!(bench.memory().reserved_bytes >= 4 * MIB);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_trim_releases_what_its_releases_let_go() {
     setup().threaded().each(|bench| {
         let [queue] = bench.queues();
