@@ -1,22 +1,33 @@
 //! Contexts, devices and the end of the interpreter.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use gpu_tether::{Builder, Error, Ownership};
 use gpu_tether_cuda::Cuda;
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 
+use crate::backlog::Backlog;
 use crate::diagnostics::{self, History, Holder, Stall};
 use crate::error::{Raise, figures, size};
 use crate::loan::LegacyStream;
+use crate::submission::Submissions;
 use crate::{SLICE, slice, unless_cut_short};
 
 type Figures = ([usize; 10], [usize; 10], [u64; 7]);
 type Report = (usize, usize, usize, usize, usize, Vec<Holder>, bool);
 
 #[pyclass(frozen, module = "gpu_tether._native")]
-pub struct Context(pub gpu_tether::Context, pub LegacyStream);
+pub struct Context(pub gpu_tether::Context, pub Arc<Ledger>);
+
+/// What the binding keeps for a context, and shares with its queues.
+#[derive(Default)]
+pub struct Ledger {
+    pub legacy_stream: LegacyStream,
+    pub backlog: Backlog,
+    pub submissions: Arc<Submissions>,
+}
 
 /// The budgets of device and pinned memory, the most pending submissions, the stall threshold in
 /// seconds, whether diagnostics are on, and the recorder's events.
@@ -39,7 +50,7 @@ pub fn ownership(owned: bool) -> Ownership {
 
 impl From<gpu_tether::Context> for Context {
     fn from(context: gpu_tether::Context) -> Self {
-        Self(context, LegacyStream::default())
+        Self(context, Arc::default())
     }
 }
 
@@ -150,6 +161,37 @@ impl Context {
 
     fn history(&self, py: Python<'_>) -> PyResult<History> {
         py.detach(|| self.0.history()).map(History).raise()
+    }
+
+    fn is_reclaim_due(&self) -> bool {
+        self.1.backlog.is_due()
+    }
+
+    fn start_reclaim(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.1.backlog.start_wait(&self.0)).raise()
+    }
+
+    fn wait_for_reclaim(&self, py: Python<'_>, seconds: f64) -> PyResult<bool> {
+        let start = Instant::now();
+        py.detach(|| {
+            while self.1.backlog.is_waiting()? {
+                if start.elapsed().as_secs_f64() >= seconds.min(SLICE.as_secs_f64()) {
+                    return Ok(false);
+                }
+                std::thread::sleep(Duration::from_micros(100));
+            }
+            Ok(true)
+        })
+        .raise()
+    }
+
+    fn is_capturing(&self, py: Python<'_>, stream: usize) -> PyResult<bool> {
+        // SAFETY: the stream is one that a framework or a consumer has just named.
+        match py.detach(|| unsafe { crate::stream::visit(&self.0, stream, |_| Ok(())) }) {
+            Err(Error::Capturing) => Ok(true),
+            Ok(()) | Err(Error::WrongContext) => Ok(false),
+            Err(error) => Err(error).raise(),
+        }
     }
 
     fn trim(&self, py: Python<'_>, seconds: f64) -> PyResult<bool> {

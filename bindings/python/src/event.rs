@@ -20,16 +20,30 @@ pub struct Event(pub gpu_tether::Event);
 #[pymethods]
 impl Event {
     fn poll(&self, py: Python<'_>) -> PyResult<bool> {
-        py.detach(|| self.0.poll()).raise()
+        report(py, py.detach(|| self.0.poll()).raise()?)
     }
 
     fn wait(&self, py: Python<'_>, seconds: f64) -> PyResult<bool> {
-        Ok(unless_cut_short(py.detach(|| self.0.wait_with(slice(seconds))))?.is_some())
+        let outcome = py.detach(|| self.0.wait_with(slice(seconds)));
+        report(py, unless_cut_short(outcome)?.is_some())
     }
 
-    fn keep_alive(&self, object: Py<PyAny>) -> PyResult<()> {
-        kept::keep(&self.0, object).raise()
+    fn keep_alive(
+        &self,
+        py: Python<'_>,
+        object: Py<PyAny>,
+        probe: Option<Py<PyAny>>,
+    ) -> PyResult<()> {
+        kept::keep(py, &self.0, object, probe)
     }
+}
+
+/// Nobody hears that work has finished before what was kept for it has been dropped.
+fn report(py: Python<'_>, is_finished: bool) -> PyResult<bool> {
+    if is_finished {
+        kept::drop_finished(py)?;
+    }
+    Ok(is_finished)
 }
 
 /// Readable while it has tokens of events that may have finished.
@@ -37,7 +51,7 @@ impl Event {
 pub struct Bell(Arc<Rung>);
 
 struct Rung {
-    /// The library's watcher fills it, and `take` drains it. While it has any, `reader` has a byte.
+    /// The library's watcher fills it, and the loop drains it. While it has any, `reader` has a byte.
     tokens: Mutex<Vec<u64>>,
     reader: UnixStream,
     writer: UnixStream,
@@ -91,17 +105,28 @@ impl Bell {
         let waker = Waker::from(Arc::new(Ring(self.0.clone(), token)));
         let mut future = event.0.clone().into_future();
         match py.detach(|| Pin::new(&mut future).poll(&mut task::Context::from_waker(&waker))) {
-            Poll::Ready(outcome) => outcome.map(|()| None).raise(),
+            Poll::Ready(outcome) => {
+                outcome.raise()?;
+                report(py, true).map(|_| None)
+            }
             Poll::Pending => Ok(Some(Watch { _future: future })),
         }
     }
 
-    fn take(&self) -> PyResult<Vec<u64>> {
+    fn tokens(&self) -> PyResult<Vec<u64>> {
+        check_process().raise()?;
+        Ok(self.0.tokens().clone())
+    }
+
+    /// Removes the oldest `count` tokens.
+    fn acknowledge(&self, count: usize) -> PyResult<()> {
         check_process().raise()?;
         let mut tokens = self.0.tokens();
-        if !tokens.is_empty() {
+        let count = count.min(tokens.len());
+        tokens.drain(..count);
+        if count > 0 && tokens.is_empty() {
             (&self.0.reader).read_exact(&mut [0])?;
         }
-        Ok(std::mem::take(&mut *tokens))
+        Ok(())
     }
 }

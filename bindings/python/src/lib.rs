@@ -4,6 +4,7 @@
 //! The Python half repeats those calls. That is where signals are answered and garbage is
 //! collected, so neither happens inside the library. No driver is called while attached.
 
+mod backlog;
 mod buffer;
 mod context;
 mod diagnostics;
@@ -17,6 +18,7 @@ mod kernel;
 mod loan;
 mod queue;
 mod retry;
+mod stream;
 mod submission;
 mod testing;
 mod whole;
@@ -73,5 +75,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(dlpack::consume_capsule, module)?)?;
     module.add_function(wrap_pyfunction!(dlpack::make_capsule, module)?)?;
     module.add_function(wrap_pyfunction!(kept::due_descriptor, module)?)?;
-    module.add_function(wrap_pyfunction!(kept::take_due, module)?)
+    module.add_function(wrap_pyfunction!(kept::drop_due, module)?)?;
+    module.add_function(wrap_pyfunction!(kept::drop_finished, module)?)
 }

@@ -31,15 +31,15 @@ impl Loan {
     /// To the work on an adopted queue, which stays adopted meanwhile.
     #[staticmethod]
     fn on(py: Python<'_>, queue: &Queue, buffer: &Buffer) -> PyResult<Self> {
-        py.detach(|| buffer.whole.record_use(&queue.queue))
-            .raise()?;
+        queue.submit(py, || buffer.whole.record_use(&queue.queue))?;
         Ok(Self::of((buffer.whole.clone(), queue.queue.clone())))
     }
 
     #[staticmethod]
     fn on_legacy_stream(py: Python<'_>, context: &Context, buffer: &Buffer) -> PyResult<Self> {
         py.detach(|| -> Result<_> {
-            let queue = context.1.get(&context.0)?;
+            context.1.submissions.commit_dropped()?;
+            let queue = context.1.legacy_stream.get(&context.0)?;
             buffer.whole.record_use(&queue)?;
             Ok(Self::of((buffer.whole.clone(), queue)))
         })
@@ -49,7 +49,7 @@ impl Loan {
     /// To work on any stream.
     #[staticmethod]
     fn until_idle(py: Python<'_>, context: &Context, buffer: &Buffer) -> PyResult<Self> {
-        py.detach(|| gpu_tether_cuda::keep_until_idle(&context.0, buffer.whole.clone()))
+        py.detach(|| context.1.backlog.lend(&context.0, &buffer.whole))
             .map(Self::of)
             .raise()
     }

@@ -1,22 +1,30 @@
 //! The base of Python's `Queue`. Only `alloc` is public here, since a Python frame around it would
 //! cost about as much as it does.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use gpu_tether::Error;
 use pyo3::buffer::PyBuffer;
 use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::buffer::{Buffer, Staged, contiguous_len};
-use crate::context::{Context, ownership};
+use crate::context::{Context, Ledger, ownership};
 use crate::diagnostics::site;
 use crate::error::{Raise, size};
 use crate::event::Event;
+use crate::stream::visit;
 use crate::{kept, slice, unless_cut_short};
 
 #[pyclass(frozen, subclass, module = "gpu_tether._native")]
 pub struct Queue {
     pub queue: gpu_tether::Queue,
     pub context: gpu_tether::Context,
+    pub ledger: Arc<Ledger>,
+    /// A detach has begun, and has not been refused.
+    is_detaching: AtomicBool,
 }
 
 #[pymethods]
@@ -29,7 +37,7 @@ impl Queue {
         handle: Option<usize>,
         owned: bool,
     ) -> PyResult<Self> {
-        let context = context.0.clone();
+        let (context, ledger) = (context.0.clone(), context.1.clone());
         let make = || match handle {
             None => context.queue(),
             // SAFETY: `Context.adopt_queue` passes this duty on to its caller, as `ctypes` would.
@@ -38,7 +46,12 @@ impl Queue {
             },
         };
         let queue = py.detach(make).raise()?;
-        Ok(Self { queue, context })
+        Ok(Self {
+            queue,
+            context,
+            ledger,
+            is_detaching: AtomicBool::new(false),
+        })
     }
 
     /// Allocates `nbytes` on the device, with unspecified contents. Reports of who holds the memory
@@ -51,12 +64,25 @@ impl Queue {
         nbytes: &Bound<'py, PyAny>,
         label: Option<&str>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (py, Self { queue, context }) = (this.py(), this.get());
+        let (
+            py,
+            Self {
+                queue,
+                context,
+                ledger,
+                ..
+            },
+        ) = (this.py(), this.get());
         let bytes = size(nbytes)?;
         // `try_alloc` waits for no device, but may call a driver that a release has stalled.
         let allocated = match queue.try_reuse(bytes) {
             Some(buffer) => Ok(buffer),
-            None => py.detach(|| queue.try_alloc(bytes)),
+            None => {
+                if ledger.backlog.is_due() {
+                    this.call_method0(intern!(py, "_reclaim_exports"))?;
+                }
+                py.detach(|| queue.try_alloc(bytes))
+            }
         };
         match allocated {
             Err(Error::OutOfMemory(_) | Error::BackPressure) => {
@@ -92,7 +118,7 @@ impl Queue {
 
     fn _download(&self, py: Python<'_>, from: &Buffer) -> PyResult<(Event, Staged)> {
         let start = || from.whole.download(&self.queue, from.range.clone());
-        let download = py.detach(start).raise()?;
+        let download = self.submit(py, start)?;
         let event = Event(download.event().clone());
         let mut staged = download.into_buffer();
         if let Some(site) = site(py, &self.context) {
@@ -127,11 +153,48 @@ impl Queue {
     }
 
     fn _record_use(&self, py: Python<'_>, buffer: &Buffer) -> PyResult<()> {
-        py.detach(|| buffer.whole.record_use(&self.queue)).raise()
+        self.submit(py, || buffer.whole.record_use(&self.queue))
     }
 
     fn _detach(&self, py: Python<'_>, seconds: f64) -> PyResult<Option<Event>> {
-        Ok(unless_cut_short(py.detach(|| self.queue.detach(slice(seconds))))?.map(Event))
+        let outcome = self.submit(py, || Ok(self.queue.detach(slice(seconds))))?;
+        if !matches!(
+            outcome,
+            Err(Error::Capturing | Error::InUse | Error::Invalid(_))
+        ) {
+            self.is_detaching.store(true, Relaxed);
+        }
+        Ok(unless_cut_short(outcome)?.map(Event))
+    }
+
+    #[getter(_is_detaching)]
+    fn is_detaching(&self) -> bool {
+        self.is_detaching.load(Relaxed)
+    }
+
+    fn _is_capturing(&self, py: Python<'_>) -> PyResult<bool> {
+        match py.detach(|| self.queue.is_capturing()) {
+            Err(Error::Detached) => Ok(false),
+            other => other.raise(),
+        }
+    }
+
+    /// Makes this queue wait for all that another library's stream holds.
+    fn _follow(&self, py: Python<'_>, stream: usize) -> PyResult<Event> {
+        // SAFETY: the stream is one that a framework or a producer has just named.
+        self.enqueue(py, || unsafe {
+            visit(&self.context, stream, |it| {
+                self.queue.wait_for(&it.event()?)
+            })
+        })
+    }
+
+    /// Makes another library's stream wait for `event`.
+    fn _hold_back(&self, py: Python<'_>, stream: usize, event: &Event) -> PyResult<Event> {
+        // SAFETY: the stream is one that a framework or a consumer has just named.
+        self.enqueue(py, || unsafe {
+            visit(&self.context, stream, |it| it.wait_for(&event.0))
+        })
     }
 
     fn _import(
@@ -142,20 +205,33 @@ impl Queue {
         owner: Py<PyAny>,
     ) -> PyResult<Buffer> {
         // SAFETY: `Queue.import_memory` passes this duty on to its caller, as `ctypes` would.
-        unsafe { kept::import(py, &self.queue, handle, size(&nbytes)?, owner) }
-            .map(Buffer::from)
-            .raise()
+        unsafe { kept::import(py, &self.queue, handle, size(&nbytes)?, owner) }.map(Buffer::from)
     }
 }
 
 impl Queue {
-    /// Submits work, detached from the interpreter.
+    /// Makes a call that an open submission could refuse, detached from the interpreter.
+    pub fn submit<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce() -> gpu_tether::Result<T> + Send,
+    ) -> PyResult<T> {
+        py.detach(|| {
+            self.ledger
+                .submissions
+                .commit_dropped()
+                .and_then(|()| call())
+        })
+        .raise()
+    }
+
+    /// The same for work, whose event gets the caller's site.
     pub fn enqueue(
         &self,
         py: Python<'_>,
         submit: impl FnOnce() -> gpu_tether::Result<gpu_tether::Event> + Send,
     ) -> PyResult<Event> {
-        let event = py.detach(submit).raise()?;
+        let event = self.submit(py, submit)?;
         if let Some(site) = site(py, &self.context) {
             event.set_site(&site);
         }

@@ -1,10 +1,15 @@
 //! Begin and commit, for work that is enqueued through raw handles.
+//!
+//! Ctrl-C can end any Python function before its first statement, so `__exit__` is native.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use gpu_tether::backend::check_process;
 use gpu_tether::{Error, Release, Result, Tethered};
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
 use crate::buffer::Buffer;
 use crate::diagnostics::site;
@@ -13,78 +18,159 @@ use crate::event::Event;
 use crate::kernel::access;
 use crate::queue::Queue;
 
-/// Dropping an open submission commits it, which calls the driver. Tethering it leaves that to the
-/// reaper, so that deallocation stays free (R1).
-#[pyclass(frozen, module = "gpu_tether._native")]
-pub struct Submission(Tethered<Mutex<Option<Open>>>);
+/// The base of Python's `Submission`. A commit calls the driver, so a deallocation leaves it to the
+/// reaper, or to the next caller whom the claims could refuse (R1).
+#[pyclass(frozen, subclass, module = "gpu_tether._native")]
+pub struct Submission {
+    slot: Arc<Slot>,
+    /// Absent after the commit, so that the context can be released.
+    committer: Mutex<Option<Tethered<Committer>>>,
+}
 
-struct Open(gpu_tether_dynamic::Submission);
+/// The open submissions of a context.
+#[derive(Default)]
+pub struct Submissions(Mutex<Vec<Arc<Slot>>>);
 
-// SAFETY: it owns all that it borrows, and the library keeps nothing per thread (R7).
-unsafe impl Send for Open {}
+struct Slot {
+    state: Mutex<State>,
+    is_dropped: AtomicBool,
+    among: Arc<Submissions>,
+}
+
+struct State {
+    open: Option<gpu_tether_dynamic::Submission>,
+    /// What the commit gave, once `open` is gone.
+    outcome: Result<gpu_tether::Event>,
+}
+
+// SAFETY: a submission owns all that it borrows, and the library keeps nothing per thread (R7).
+unsafe impl Send for State {}
+
+struct Committer(Arc<Slot>);
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 #[pymethods]
 impl Submission {
     #[new]
     fn new(py: Python<'_>, queue: &Queue) -> PyResult<Self> {
-        py.detach(|| -> Result<_> {
-            let open = Open(gpu_tether_dynamic::Submission::begin(&queue.queue)?);
-            let context = queue.queue.context();
-            Ok(Self(
-                context.tether(Mutex::new(Some(open)), Release::Prompt)?,
-            ))
+        queue.submit(py, || {
+            let state = State {
+                open: Some(gpu_tether_dynamic::Submission::begin(&queue.queue)?),
+                outcome: Err(Error::InUse),
+            };
+            let slot = Arc::new(Slot {
+                state: Mutex::new(state),
+                is_dropped: AtomicBool::new(false),
+                among: queue.ledger.submissions.clone(),
+            });
+            lock(&slot.among.0).push(slot.clone());
+            let committer = (queue.context).tether(Committer(slot.clone()), Release::Prompt)?;
+            Ok(Self {
+                slot,
+                committer: Mutex::new(Some(committer)),
+            })
         })
-        .raise()
     }
 
-    fn claim(
+    fn _claim(
         &self,
         py: Python<'_>,
         buffer: &Buffer,
         writes: bool,
     ) -> PyResult<(usize, usize, usize)> {
-        self.with(py, |open| {
-            let Open(open) = open.as_mut().ok_or_else(committed)?;
+        self.with_open(py, |open| {
             let place = open.claim(&buffer.whole, buffer.range.clone(), access(writes))?;
             let region = place.region;
             Ok((region.memory.0, region.offset, region.address))
         })
     }
 
+    /// The `cl_command_queue` or `CUstream` to enqueue on, borrowed. Non-blocking.
+    #[getter]
     fn raw_queue(&self, py: Python<'_>) -> PyResult<usize> {
-        self.with(py, |open| {
-            open.as_ref().ok_or_else(committed)?.0.raw_queue()
-        })
+        self.with_open(py, |open| open.raw_queue())
     }
 
+    /// On OpenCL, fails the context if the command with this `cl_event` fails. Non-blocking.
     fn watch(&self, py: Python<'_>, event: usize) -> PyResult<()> {
-        self.with(py, |open| {
-            // SAFETY: as with `ctypes`, the caller answers for the handle.
-            unsafe { open.as_ref().ok_or_else(committed)?.0.watch(event) }
-        })
+        // SAFETY: as with `ctypes`, the caller answers for the handle.
+        self.with_open(py, |open| unsafe { open.watch(event) })
     }
 
-    fn commit(&self, py: Python<'_>) -> PyResult<Event> {
-        let event = self.with(py, |open| open.take().ok_or_else(committed)?.0.commit())?;
-        if let Some(site) = site(py, &self.0.context()) {
+    fn _commit(&self, py: Python<'_>) -> PyResult<Event> {
+        check_process().raise()?;
+        let outcome = py.detach(|| self.slot.commit());
+        let committer = lock(&self.committer).take();
+        let event = outcome.raise()?;
+        if let Some(site) = committer.and_then(|it| site(py, &it.context())) {
             event.set_site(&site);
         }
         Ok(Event(event))
     }
-}
 
-impl Submission {
-    fn with<T: Send>(
-        &self,
-        py: Python<'_>,
-        call: impl FnOnce(&mut Option<Open>) -> Result<T> + Send,
-    ) -> PyResult<T> {
-        check_process().raise()?;
-        py.detach(|| call(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner)))
-            .raise()
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_raised))]
+    fn __exit__(&self, py: Python<'_>, _raised: &Bound<'_, PyTuple>) -> PyResult<()> {
+        self._commit(py).map(drop)
     }
 }
 
-fn committed() -> Error {
-    Error::Invalid("the submission has been committed".into())
+impl Submission {
+    fn with_open<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&mut gpu_tether_dynamic::Submission) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        py.detach(|| {
+            self.slot.among.commit_dropped()?;
+            match &mut lock(&self.slot.state).open {
+                Some(open) => call(open),
+                None => Err(Error::Invalid("the submission has been committed".into())),
+            }
+        })
+        .raise()
+    }
+}
+
+impl Drop for Submission {
+    fn drop(&mut self) {
+        self.slot.is_dropped.store(true, Relaxed);
+    }
+}
+
+impl Submissions {
+    /// Ends the claims of those that were dropped open, without waiting for the reaper to do so.
+    pub fn commit_dropped(&self) -> Result<()> {
+        check_process()?;
+        let open = lock(&self.0);
+        let dropped = open.iter().filter(|it| it.is_dropped.load(Relaxed));
+        let dropped: Vec<_> = dropped.cloned().collect();
+        drop(open);
+        // As with any drop, nobody hears of a failure unless it is fatal.
+        dropped.iter().for_each(|it| _ = it.commit());
+        Ok(())
+    }
+}
+
+impl Slot {
+    fn commit(self: &Arc<Self>) -> Result<gpu_tether::Event> {
+        let mut state = lock(&self.state);
+        if let Some(open) = state.open.take() {
+            state.outcome = open.commit();
+            lock(&self.among.0).retain(|it| !Arc::ptr_eq(it, self));
+        }
+        state.outcome.clone()
+    }
+}
+
+impl Drop for Committer {
+    fn drop(&mut self) {
+        _ = self.0.commit();
+    }
 }

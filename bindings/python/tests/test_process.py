@@ -4,6 +4,7 @@ import importlib.util
 import sys
 import sysconfig
 
+import exits
 import pytest
 
 
@@ -56,10 +57,8 @@ def test_the_gpu_serves_python_code_to_the_last(backend, child, first):
     assert done.returncode == 0
 
 
-@pytest.mark.parametrize("way", ["index", "path", "collection", "early-collection"])
-def test_exit_is_quiet_with_python_code_running_inside_a_native_call(child, way):
-    done = child("exiting_inside.py", way)
-    assert (done.stderr, done.returncode) == ("", 0)
+def test_exit_is_quiet_with_daemon_threads_anywhere_inside():
+    assert exits.failures(len(exits.SCENES)) == []
 
 
 def test_a_forked_child_is_refused_and_harms_nothing(backend, child):

@@ -1,4 +1,8 @@
-"""Between NumPy's arrays and the plain bytes that a buffer holds."""
+"""Between NumPy's arrays and the plain bytes that a buffer holds.
+
+A kernel knows one byte order, so elements are in the native one on the device. A buffer's layout
+keeps the dtype that it was made with, which is the one that the host sees.
+"""
 
 import math
 import operator
@@ -7,6 +11,8 @@ from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+from ._native import Buffer
 
 Shape: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
@@ -24,6 +30,20 @@ class Layout(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def on_device(self) -> "Layout":
+        dtype = native(self.dtype)
+        return self if dtype is self.dtype else self._replace(dtype=dtype)
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The same elements in the native byte order."""
+    # `isnative` does not look into a field that is an array.
+    return dtype if dtype.isnative and dtype.kind != "V" else dtype.newbyteorder("=")
+
+
+def on_device(buffer: Buffer) -> Layout | None:
+    return buffer._layout and buffer._layout.on_device()
 
 
 def plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
@@ -74,6 +94,11 @@ def layout_of(
     """The layout that is known, with what the caller overrides."""
     known = known or Layout(np.dtype(np.uint8), (nbytes,))
     element = known.dtype if dtype is None else plain_dtype(dtype)
+    if native(element) not in (element, native(known.dtype)):
+        raise ValueError(
+            f"the buffer was not made for {element}, which is not in the native byte order; ask "
+            "for the native dtype, then convert the array with `astype` or reread it with `view`"
+        )
     if shape is not None:
         sizes = dimensions(shape)
     elif element.itemsize == known.dtype.itemsize:
@@ -135,7 +160,7 @@ def pattern(value: Any, layout: Layout | None) -> bytes:
             f"cannot fill with {value!r}; pass a NumPy scalar, such as numpy.float32(1)"
         )
     own = value.dtype if isinstance(value, np.generic) else np.uint8
-    dtype = plain_dtype(layout.dtype if layout else own)
+    dtype = native(plain_dtype(layout.dtype if layout else own))
     if dtype.kind in "iu" and not (
         np.iinfo(dtype).min <= value <= np.iinfo(dtype).max and value == int(value)
     ):

@@ -2,7 +2,6 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
 
 from . import _arrays, _diagnostics, _dlpack, _kept, _native, _patience, _stats
 from ._diagnostics import Snapshot
@@ -140,7 +139,10 @@ class Context:
 
     def stats(self) -> Stats:
         """Takes stock, counting every drop so far. Non-blocking."""
-        return _stats.from_figures(*self._native.stats())
+        # The figures may show that work has finished.
+        stats = _stats.from_figures(*self._native.stats())
+        _native.drop_finished()
+        return stats
 
     def snapshot(self) -> Snapshot:
         """Says what is in progress, what that waits behind, and who holds the memory.
@@ -180,15 +182,6 @@ class Context:
         reference = self._adopted.get(handle)
         queue = None if reference is None else reference()
         return queue if queue is not None and not queue._is_detaching else None
-
-    @contextlib.contextmanager
-    def _visit(self, handle: int) -> Iterator[Queue]:
-        """Adopts a stream that is known to be alive only for the present call."""
-        queue = Queue(self, handle)
-        try:
-            yield queue
-        finally:
-            queue.detach()
 
     def _try_close(self, seconds: float) -> CloseReport | None:
         report = self._native.close(seconds)

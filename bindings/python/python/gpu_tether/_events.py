@@ -31,7 +31,7 @@ class Event:
     def keep_alive(self, value: object) -> None:
         """Holds a reference to `value` until the work has finished. Non-blocking.
 
-        A daemon thread then drops it, with no further call.
+        It is gone by the time a wait or a poll says so. Otherwise a daemon thread drops it.
         """
         _kept.keep(self._native, value)
 
@@ -39,7 +39,7 @@ class Event:
         # Importing asyncio is slow, and a program that awaits has done it already.
         from . import _loop
 
-        return _loop.finished(self._native).__await__()
+        return _loop.finished(self._native)
 
 
 class Download:
@@ -65,10 +65,10 @@ class Download:
         if staged is not None:
             self._event.wait(timeout)
             layout = self._layout
-            array = np.empty(layout.shape, layout.dtype, layout.order)
+            array = np.empty(layout.shape, _arrays.native(layout.dtype), layout.order)
             for offset, part in _arrays.parts(array, _arrays.PART_BYTES):
                 staged.read(offset, part)
-            self._arrays.append(array)
+            self._arrays.append(array.astype(layout.dtype, copy=False))
             self._staged = None
         return self._arrays[0]
 

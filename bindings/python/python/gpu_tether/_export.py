@@ -5,28 +5,35 @@ been destroyed. So a loan ends behind a fence only on a stream that is known to 
 one, or an adopted one. Any other ends when the whole device has been idle.
 """
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
-from . import _arrays, _dlpack, _native
+from . import _arrays, _dlpack, _native, _patience, _streams
 from ._arrays import Layout
+from ._errors import CapturingError
 from ._native import Buffer
 
 if TYPE_CHECKING:
+    from ._context import Context
     from ._queue import Queue
+
+# Seconds for which a caller stays with a wait for the whole device, before the pool grows instead.
+_RECLAIM_LIMIT = 1.0
 
 
 class Export:
     """A buffer as an array, from `Queue.export`. It shares the memory, and keeps it alive."""
 
-    __slots__ = ("__weakref__", "_buffer", "_device", "_layout", "_loan", "_queue")
+    __slots__ = ("__weakref__", "_buffer", "_device", "_layout", "_loans", "_queue")
 
     def __init__(self, queue: "Queue", buffer: Buffer, layout: Layout) -> None:
         self._device = (_dlpack.CUDA, queue.context._native.cuda_ordinal())
         self._queue = queue
         self._buffer = buffer
         self._layout = layout
-        # A consumer of the array interface holds this object, and so this loan.
-        self._loan: _native.Loan | None = None
+        # A consumer of the array interface holds this object, and so these: a loan for each
+        # stream that is known to last, and one to all others under `None`.
+        self._loans: dict[int | None, _native.Loan] = {}
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """CUDA, and the device's ordinal. Non-blocking."""
@@ -54,17 +61,36 @@ class Export:
             if handle is None:
                 # The consumer cannot know of this work, and so cannot order itself after it.
                 copied.wait()
-        loan = self._lend_blindly(buffer) if handle is None else self._lend(buffer, handle)
+        if handle is not None:
+            loan = self._lend(buffer, handle) or self._lend_until_idle(buffer, handle)
+        elif queue._is_adopted:
+            loan = _native.Loan.on(queue, buffer)
+        else:
+            loan = self._lend_until_idle(buffer)
         versioned = max_version is not None and max_version[0] >= _dlpack.VERSION[0]
         return _native.make_capsule(loan, tensor._replace(address=_address(buffer)), versioned)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        """Version 3. Its stream is the queue's, ordered after the buffer's uses. May block."""
-        queue, (dtype, shape, order) = self._queue, self._layout
-        queue._touch(self._buffer)
-        if self._loan is None:
-            self._loan = self._lend_blindly(self._buffer)
+        """Version 3. Its stream is the queue's, ordered after the buffer's uses. May block.
+
+        So are the streams of a consumer that ignores it: the legacy one, and the current ones of
+        PyTorch and CuPy.
+        """
+        queue, buffer, loans = self._queue, self._buffer, self._loans
+        dtype, shape, order = self._layout
+        queue._touch(buffer)
+        streams = _streams.implied(self._device[1]) - {queue._stream()}
+        if queue._is_adopted:
+            loans[queue._stream()] = _native.Loan.on(queue, buffer)
+            # What is being captured has not run, so no other stream can wait for it.
+            streams = set() if queue._is_capturing() else streams
+        for stream in streams:
+            if loan := self._lend(buffer, stream):
+                loans[stream] = loan
+        # An adopted queue is taken to be the consumer's, unless a framework is on another stream.
+        if None not in loans and not (queue._is_adopted and streams <= loans.keys()):
+            loans[None] = self._lend_until_idle(buffer)
         return {
             "version": 3,
             "data": (_address(self._buffer), False),
@@ -78,25 +104,29 @@ class Export:
     def __repr__(self) -> str:
         return f"<gpu_tether.Export of {self._layout.dtype} with shape {self._layout.shape}>"
 
-    def _lend(self, buffer: Buffer, stream: int) -> _native.Loan:
+    def _lend(self, buffer: Buffer, stream: int) -> _native.Loan | None:
+        """Orders a stream after the buffer's uses. Only one that is known to last gets a loan."""
         queue, context = self._queue, self._queue.context
         if queue._is_adopted:
             queue.record_use(buffer)
         if (adopted := context._adopted_queue(stream)) is not None:
             return _native.Loan.on(adopted, buffer)
-        if stream == _dlpack.LEGACY_STREAM:
-            return _native.Loan.on_legacy_stream(context._native, buffer)
-        ready = queue._touch(buffer)
-        with context._visit(stream) as visited:
-            visited.wait_for(ready)
-        return queue._patience.call(_native.Loan.until_idle, context._native, buffer)
+        try:
+            if stream == _dlpack.LEGACY_STREAM:
+                return _native.Loan.on_legacy_stream(context._native, buffer)
+            queue._patience.call(queue._hold_back, stream, queue._touch(buffer)._native)
+        except CapturingError:
+            if queue._is_capturing():
+                raise
+            # Nothing outside a capture can be waited for within it.
+            queue._touch(buffer).wait()
+        return None
 
-    def _lend_blindly(self, buffer: Buffer) -> _native.Loan:
-        """To a consumer that names no stream. An adopted queue is taken to be the consumer's."""
-        queue = self._queue
-        if queue._is_adopted:
-            return _native.Loan.on(queue, buffer)
-        return queue._patience.call(_native.Loan.until_idle, queue.context._native, buffer)
+    def _lend_until_idle(self, buffer: Buffer, *consumer_streams: int) -> _native.Loan:
+        context = self._queue.context
+        if context._native.is_reclaim_due():
+            reclaim(context, *consumer_streams)
+        return context._patience.call(_native.Loan.until_idle, context._native, buffer)
 
     def _on_the_host(
         self,
@@ -116,6 +146,22 @@ class Export:
             return array.__dlpack__(max_version=max_version)
         except TypeError:
             return array.__dlpack__()
+
+
+def reclaim(context: "Context", *streams: int) -> None:
+    """Ends the loans that wait for the whole device, unless that would break a capture in sight.
+
+    The caller stays for the wait, so that it cannot begin a capture first.
+    """
+    native = context._native
+    adopted = map(context._adopted_queue, context._adopted.copy())
+    if any(queue._is_capturing() for queue in adopted if queue is not None):
+        return
+    if any(map(native.is_capturing, {*streams, *_streams.implied(native.cuda_ordinal())})):
+        return
+    context._patience.call(native.start_reclaim)
+    with contextlib.suppress(TimeoutError):
+        _patience.wait(native.wait_for_reclaim, _RECLAIM_LIMIT)
 
 
 def _address(buffer: Buffer) -> int:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import _arrays, _dlpack, _native
+from . import _arrays, _dlpack, _native, _streams
 from ._arrays import Layout
 from ._native import Buffer
 
@@ -30,7 +30,7 @@ def from_dlpack(queue: "Queue", array: Any) -> Buffer:
 
 
 def from_cuda_array(queue: "Queue", array: Any) -> Buffer:
-    queue.context._native.cuda_ordinal()
+    ordinal = queue.context._native.cuda_ordinal()
     interface = getattr(array, "__cuda_array_interface__", None)
     if interface is None:
         raise TypeError(f"{type(array).__name__} has no __cuda_array_interface__")
@@ -46,12 +46,19 @@ def from_cuda_array(queue: "Queue", array: Any) -> Buffer:
     if dtype.kind == "V" and any(field[0] for field in interface.get("descr") or ()):
         described = _arrays.plain_dtype(np.lib.format.descr_to_dtype(interface["descr"]))
         dtype = described if described.itemsize == dtype.itemsize else dtype
+    if _arrays.native(dtype) != dtype:
+        raise BufferError(f"a kernel would misread {dtype}, which is not in the native byte order")
     layout = _arrays.strided(dtype, shape, interface.get("strides"), dtype.itemsize)
+    own = queue._stream()
     if interface.get("stream") is not None:
-        stream = _dlpack.stream_handle(interface["stream"])
-        if stream != queue._stream():
-            with queue.context._visit(stream) as visited:
-                queue.wait_for(visited.event())
+        streams = {_dlpack.stream_handle(interface["stream"])}
+    elif queue._is_capturing():
+        # A graph cannot wait for work outside it, and its launch is its owner's to order.
+        streams = set()
+    else:
+        streams = _streams.implied(ordinal)
+    for stream in streams - {own}:
+        queue._patience.call(queue._follow, stream)
     return _take(queue, address, layout, array, is_read_only)
 
 

@@ -58,7 +58,10 @@ def lower(argument: Argument) -> "_native._Argument":
         case Local(nbytes):
             return _arrays.count(nbytes, "local memory")
         case np.generic():
-            return argument.tobytes(), _element(_arrays.plain_dtype(argument.dtype))
+            dtype = _arrays.native(_arrays.plain_dtype(argument.dtype))
+            # Only a structure can be in the other byte order.
+            value = argument if dtype == argument.dtype else np.array(argument, dtype)
+            return value.tobytes(), _element(dtype)
         case bytes():
             return argument, None
     raise TypeError(

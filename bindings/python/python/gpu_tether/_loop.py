@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 import weakref
+from collections.abc import Generator
+from typing import Any
 
 from . import _native
 
@@ -18,17 +20,20 @@ class _Watcher:
         loop.add_reader(self.bell.fileno(), self.wake)
 
     def wake(self) -> None:
-        for token in self.bell.take():
+        tokens = self.bell.tokens()
+        for token in tokens:
             future = self.waiting.get(token)
             if future is not None and not future.done():
                 future.set_result(None)
+        # Only now, so that after Ctrl-C the loop comes here again.
+        self.bell.acknowledge(len(tokens))
 
 
 # By the identity of their loops, which they keep from being reused.
 _watchers: weakref.WeakValueDictionary[int, _Watcher] = weakref.WeakValueDictionary()
 
 
-async def finished(event: _native.Event) -> None:
+def finished(event: _native.Event) -> Generator[Any, None, None]:
     if event.poll():
         return
     loop = asyncio.get_running_loop()
@@ -39,6 +44,6 @@ async def finished(event: _native.Event) -> None:
     try:
         while _watch := watcher.bell.watch(event, token):
             future = watcher.waiting[token] = loop.create_future()
-            await future
+            yield from future
     finally:
         watcher.waiting.pop(token, None)

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from numpy.typing import DTypeLike
 
-from . import _arrays, _dlpack, _import, _kept, _kernels, _native, _patience
+from . import _arrays, _dlpack, _export, _import, _kept, _kernels, _native, _patience
 from ._arrays import Layout, Shape
-from ._errors import CapturingError, DetachedError
+from ._errors import DetachedError
 from ._events import Download, Event
 from ._export import Export
 from ._native import Buffer, Kernel
@@ -24,7 +24,7 @@ class Queue(_native.Queue):
     or too much is pending.
     """
 
-    __slots__ = ("__weakref__", "_context", "_handle", "_is_adopted", "_is_detaching", "_patience")
+    __slots__ = ("__weakref__", "_context", "_handle", "_is_adopted", "_patience")
 
     def __new__(cls, context: "Context", handle: int | None = None, owned: bool = False) -> "Queue":
         return super().__new__(cls, context._native, handle, owned)
@@ -34,7 +34,6 @@ class Queue(_native.Queue):
         self._patience = context._patience
         self._handle = handle
         self._is_adopted = handle is not None
-        self._is_detaching = False
 
     @property
     def context(self) -> "Context":
@@ -49,7 +48,8 @@ class Queue(_native.Queue):
     def upload(self, data: object, *, label: str | None = None) -> Buffer:
         """Copies any contiguous buffer-protocol object to a new buffer. May block.
 
-        The data has been read when this returns, so it may be changed or dropped at once.
+        The data has been read when this returns, so it may be changed or dropped at once. Elements
+        in the other byte order are converted, and `download` converts them back.
         """
         array, layout = _arrays.as_array(data)
         buffer = self.alloc(array.nbytes, label=label)._with_layout(layout)
@@ -60,7 +60,8 @@ class Queue(_native.Queue):
         """Like `upload`, to a buffer of the same size, and dtype if it has one. May block."""
         array, layout = _arrays.as_array(data)
         _check_sizes(array.nbytes, _checked(destination).nbytes)
-        _arrays.check_alike(layout, destination._layout)
+        _arrays.check_alike(layout.on_device(), _arrays.on_device(destination))
+        array = array.astype(_arrays.native(array.dtype), copy=False)
         for offset, part in _arrays.parts(array, self._context._part_bytes):
             self._patience.call(self._upload, part, destination.view(offset))
         return self.event()
@@ -79,7 +80,7 @@ class Queue(_native.Queue):
     def copy(self, source: Buffer, destination: Buffer) -> Event:
         """Copies between two buffers of one size that are not views of the same one. May block."""
         _check_sizes(_checked(source).nbytes, _checked(destination).nbytes)
-        _arrays.check_alike(source._layout, destination._layout)
+        _arrays.check_alike(_arrays.on_device(source), _arrays.on_device(destination))
         return Event(self._patience.call(self._copy, source, destination))
 
     def fill(self, buffer: Buffer, value: Any) -> Event:
@@ -112,7 +113,7 @@ class Queue(_native.Queue):
 
     def begin(self) -> Submission:
         """Starts a submission of work that is enqueued through raw handles. May block."""
-        return Submission(self._patience.call(_native.Submission, self))
+        return self._patience.call(Submission, self)
 
     def event(self) -> Event:
         """An event that completes with everything submitted so far. Non-blocking.
@@ -144,13 +145,7 @@ class Queue(_native.Queue):
         Returns the event of all the work on it. May block, for other threads' calls on the queue
         and never for the device. After a `TimeoutError` it can be called again.
         """
-        _patience.seconds(timeout)
-        self._is_detaching = self._is_adopted
-        try:
-            return Event(_patience.wait(self._detach, timeout))
-        except CapturingError:
-            self._is_detaching = False
-            raise
+        return Event(_patience.wait(self._detach, timeout))
 
     def import_memory(self, handle: int, nbytes: SupportsIndex, owner: object) -> Buffer:
         """Makes a buffer of foreign memory: a `CUdeviceptr`, or the start of a `cl_mem`.
@@ -159,7 +154,8 @@ class Queue(_native.Queue):
         The first use, on any queue, follows all that this one holds now. May block.
         """
         handle = _arrays.count(handle, "a handle")
-        return self._patience.call(self._import, handle, nbytes, _kept.owner(owner))
+        _kept.start()
+        return self._patience.call(self._import, handle, nbytes, owner)
 
     def from_dlpack(self, array: object) -> Buffer:
         """Imports a contiguous CUDA array, with its dtype and shape, behind its producer's work.
@@ -180,7 +176,7 @@ class Queue(_native.Queue):
         The array has the dtype and shape that the buffer was made with, or else is one of `uint8`.
         """
         layout = _arrays.layout_of(_checked(buffer).nbytes, buffer._layout, dtype, shape)
-        return Export(self, buffer, layout)
+        return Export(self, buffer, layout.on_device())
 
     def _touch(self, buffer: Buffer) -> Event:
         """Orders this queue after the buffer's uses so far, and its later uses after this queue."""
@@ -197,7 +193,10 @@ class Queue(_native.Queue):
                 self._handle = submission.raw_queue
         return self._handle or _dlpack.LEGACY_STREAM
 
-    # The native `alloc` calls these two.
+    # The native `alloc` calls these three.
+
+    def _reclaim_exports(self) -> None:
+        _export.reclaim(self._context)
 
     def _alloc_patiently(self, nbytes: SupportsIndex) -> Buffer:
         return self._patience.call(self._alloc, nbytes)

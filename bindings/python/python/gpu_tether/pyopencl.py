@@ -15,7 +15,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from . import _arrays, _errors, _native, _patience, _pyopencl_hooks
+from . import _arrays, _errors, _native, _patience, _pyopencl_hooks, _pyopencl_waits
 from ._context import Context
 from ._pyopencl_context import PoolContext
 from ._queue import Queue
@@ -218,8 +218,8 @@ def enqueue_copy(
     with adopted.begin() as submission:
         # This event holds the host's side, and its destructor waits for the copy with the GIL.
         guard = cl.enqueue_copy(queue, *sides, wait_for=waits, is_blocking=False, **options)
-    submission.commit().keep_alive((guard, earlier, sides))
     event: cl.Event = cl.Event.from_int_ptr(guard.int_ptr)
+    _pyopencl_waits.keep(submission.commit(), event, (guard, earlier, sides))
     # `Array.add_event` would wait once the list is long. This event stands for those before it.
     events[: len(earlier)] = [event]
     return event

@@ -155,7 +155,7 @@ def test_bad_exports_are_refused(queue):
     ]:
         with pytest.raises(error):
             queue.export(buffer).__dlpack__(**options)
-    for dtype in ">i4", "M8[s]", "i4,i4":
+    for dtype in "M8[s]", "i4,i4":
         with pytest.raises(BufferError, match="another dtype"):
             queue.export(buffer, dtype).__dlpack__()
     with pytest.raises(ValueError, match="do not make an array"):

@@ -1,12 +1,13 @@
-"""Exits while a daemon thread runs Python code that a native call has entered.
+"""Exits while a daemon thread runs Python code that a native call has entered, or is just busy.
 
-exiting_inside.py index|path|collection|early-collection
+exiting_inside.py index|path|collection|early-collection|finalizer|daemon-finalizer|busy
 """
 
 import gc
 import sys
 import threading
 import time
+import types
 
 import gpu_tether
 
@@ -51,11 +52,54 @@ def early_collection():
     return [queue.alloc(16 * MIB) for _ in range(4)]
 
 
+class Stayer:
+    __del__ = stay
+
+
+def finalizer():
+    with gpu_tether.testing.hold(queue):
+        event = queue.event()
+        event.keep_alive(Stayer())
+    event.wait()
+
+
+class Saver:
+    """Uses the context during finalization, with the other threads stopped wherever they were."""
+
+    def __del__(self):
+        assert bytes(queue.download(queue.upload(b"saved")).wait()) == b"saved"
+
+
+def busy():
+    def submit(queue):
+        buffer = queue.upload(bytes(64))
+        with queue.begin() as submission:
+            submission.writes(buffer)
+        submission.commit().keep_alive(buffer)
+        queue.download(buffer).wait()
+
+    def repeat(call, *arguments):
+        call(*arguments)
+        started.wait()
+        while True:
+            call(*arguments)
+
+    started = threading.Barrier(4, inside.set)
+    for calling in (submit, queue), (submit, context.queue()), (context.stats,):
+        threading.Thread(target=repeat, args=calling, daemon=True).start()
+    # A module of its own, since the threads keep this one's globals from ending.
+    vars(sys.modules.setdefault("saving", types.ModuleType("saving")))["saver"] = Saver()
+    repeat(context.trim)
+
+
 ways = {
     "index": lambda: queue.alloc(Argument()),
     "path": lambda: history.write_trace(Argument()),
     "collection": collection,
     "early-collection": early_collection,
+    "finalizer": finalizer,
+    "daemon-finalizer": lambda: queue.event().keep_alive(Stayer()),
+    "busy": busy,
 }
 sys.lingerer = Lingerer()
 threading.Thread(target=ways[sys.argv[1]], daemon=True).start()

@@ -1,0 +1,84 @@
+//! The loans that have ended, and whose memory only a wait for the whole device gives back.
+//!
+//! Such a wait is asked for once it would be worth its cost, so that they do not pile up (R10).
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use gpu_tether::backend::check_process;
+use gpu_tether::{Context, Result};
+use gpu_tether_cuda::keep_until_idle;
+use gpu_tether_dynamic::Buffer;
+
+/// A wait is due when it would free this much, or end this many loans.
+const MOST_BYTES: usize = 64 << 20;
+const MOST_LOANS: usize = 1024;
+
+#[derive(Default)]
+pub struct Backlog {
+    /// Each loan has a clone of the first until it has been released, and of the second until it ends.
+    unreleased: Arc<()>,
+    running: Arc<()>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// By address, the one handle to a buffer that its unreleased loans share.
+    pledges: HashMap<usize, Weak<Buffer>>,
+    /// Lives until the latest wait has ended.
+    wait: Weak<()>,
+}
+
+impl Backlog {
+    /// Lends a buffer to work on any stream, until the result is dropped.
+    pub fn lend(&self, context: &Context, buffer: &Buffer) -> Result<impl Send + Sync + use<>> {
+        let mut state = self.state()?;
+        let known = state.pledges.entry(buffer.region().address).or_default();
+        let pledge = known.upgrade().filter(|it| it.is(buffer));
+        let pledge = pledge.unwrap_or_else(|| Arc::new(buffer.clone()));
+        *known = Arc::downgrade(&pledge);
+        drop(state);
+        let kept = keep_until_idle(context, (pledge, self.unreleased.clone()))?;
+        Ok((kept, buffer.clone(), self.running.clone()))
+    }
+
+    /// Whether a wait is worth its cost. None is while the last goes on: the pool grows instead.
+    #[inline]
+    pub fn is_due(&self) -> bool {
+        let [unreleased, running] = [&self.unreleased, &self.running].map(Arc::strong_count);
+        unreleased > running && self.weigh(unreleased - running) == Ok(true)
+    }
+
+    fn weigh(&self, ended: usize) -> Result<bool> {
+        let mut state = self.state()?;
+        if state.wait.strong_count() > 0 {
+            return Ok(false);
+        }
+        let mut bytes = 0;
+        state.pledges.retain(|_, pledge| {
+            let buffer = pledge.upgrade();
+            let garbage = buffer.as_ref().filter(|it| it.handle_count() == 1);
+            bytes += garbage.map_or(0, |it| it.len());
+            buffer.is_some()
+        });
+        Ok(bytes >= MOST_BYTES || ended >= MOST_LOANS)
+    }
+
+    /// Has the reaper wait for the device, and release the loans that have ended.
+    pub fn start_wait(&self, context: &Context) -> Result<()> {
+        let marker = Arc::new(());
+        self.state()?.wait = Arc::downgrade(&marker);
+        drop(keep_until_idle(context, marker)?);
+        context.start_stalling_releases()
+    }
+
+    pub fn is_waiting(&self) -> Result<bool> {
+        Ok(self.state()?.wait.strong_count() > 0)
+    }
+
+    fn state(&self) -> Result<MutexGuard<'_, State>> {
+        check_process()?;
+        Ok(self.state.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
