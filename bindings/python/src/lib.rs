@@ -64,6 +64,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<kernel::Kernel>()?;
     module.add_class::<kernel::Module>()?;
     module.add_class::<loan::Loan>()?;
+    module.add_class::<whole::Allocator>()?;
     module.add_class::<whole::Lease>()?;
     module.add_class::<whole::WholePool>()?;
     module.add_class::<queue::Queue>()?;

@@ -40,13 +40,16 @@ class TooLargeError(_errors.TooLargeError, cl.LogicError):
     routine = "gpu_tether.pyopencl.Allocator"
 
 
-class Allocator:
+class Allocator(_native.Allocator):
     """A pool, for the `allocator` argument of PyOpenCL's arrays. Any number of threads may use it.
 
     It serves the context of `queue`, and its arrays may go to any queue there. `budget` limits the
     bytes that are reserved. `only_named_queues` promises that all work on its arrays goes to the
     queues that are named here, which are in order and on one device. A dropped array's memory is
     then reused in their order, on every driver. May block.
+
+    Calling it with a size returns a `pyopencl.Buffer`, or `None` for zero as PyOpenCL's allocators
+    do. That may block when memory is short, and collects garbage before raising `OutOfMemoryError`.
     """
 
     def __init__(
@@ -70,7 +73,7 @@ class Allocator:
         named = [adopted.adopt_queue(it.int_ptr) for it in self._queues if only_named_queues]
         _pyopencl_hooks.watch_releases()
         self._pool = _native.WholePool(adopted._native, budget, named, cl.Buffer.from_int_ptr)
-        self._allocate = self._pool.allocate
+        self._draw_on(self._pool)
         adopted._pool = self._pool
         self._context: Context = adopted
         if only_named_queues:
@@ -93,13 +96,10 @@ class Allocator:
         _patience.wait(self._pool.await_trial, None)
         return self._pool.distrust()
 
-    def __call__(self, nbytes: SupportsIndex) -> Any:
-        """Returns a `pyopencl.Buffer` of `nbytes`, or `None` for zero as PyOpenCL's allocators do.
-
-        May block when memory is short. It then collects garbage before raising `OutOfMemoryError`.
-        """
+    def _allocate(self, nbytes: SupportsIndex) -> Any:
+        """What a call does when no buffer is at hand."""
         try:
-            return self._allocate(nbytes)
+            return self._pool.allocate(nbytes)
         except _errors.TooLargeError as error:
             raise TooLargeError(*error.args) from None
         except (_errors.OutOfMemoryError, _errors.BackPressureError):
@@ -108,7 +108,7 @@ class Allocator:
         for queue in self._queues:
             queue.flush()
         try:
-            return self._context._patience.call(self._allocate, nbytes, True)
+            return self._context._patience.call(self._pool.allocate, nbytes, True)
         except _errors.OutOfMemoryError as error:
             raise OutOfMemoryError(*error.args) from None
 

@@ -8,11 +8,12 @@ mod pool;
 mod shelf;
 
 use std::fmt::Write;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use gpu_tether::backend::check_process;
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 
@@ -86,18 +87,7 @@ impl WholePool {
                 return Err(py.detach(|| self.shortage(bytes, by_driver)));
             }
         };
-        let handle = block.buffer.as_ref().map(|it| it.raw().expose_provenance());
-        let mut lease = Lease {
-            block: Mutex::new(Some(block)),
-            keeper: self.keeper.clone(),
-        };
-        let buffer = self.wrap.bind(py).call1((handle,))?;
-        if !pool.reuses() {
-            let reference = lease.block().as_mut().and_then(|it| it.buffer.take());
-            py.detach(|| drop(reference));
-        }
-        buffer.setattr(intern!(py, "_gpu_tether"), lease)?;
-        Ok(Some(buffer))
+        self.lend(py, block).map(Some)
     }
 
     /// Waits for one slice at most, and says whether the trial has ended.
@@ -144,6 +134,21 @@ impl WholePool {
 }
 
 impl WholePool {
+    fn lend<'py>(&self, py: Python<'py>, block: Box<Block>) -> PyResult<Bound<'py, PyAny>> {
+        let handle = block.buffer.as_ref().map(|it| it.raw().expose_provenance());
+        let mut lease = Lease {
+            block: Mutex::new(Some(block)),
+            keeper: self.keeper.clone(),
+        };
+        let buffer = self.wrap.bind(py).call1((handle,))?;
+        if !self.keeper.pool.reuses() {
+            let reference = lease.block().as_mut().and_then(|it| it.buffer.take());
+            py.detach(|| drop(reference));
+        }
+        buffer.setattr(intern!(py, "_gpu_tether"), lease)?;
+        Ok(buffer)
+    }
+
     fn detached<T: Send>(&self, py: Python<'_>, call: fn(&Pool) -> T) -> PyResult<T> {
         py.detach(|| check_process().map(|()| call(&self.keeper.pool)))
             .raise()
@@ -201,6 +206,39 @@ impl WholePool {
 fn holders(pool: &Pool) -> Vec<Holder> {
     let fields = |(site, bytes, buffers)| (None, Some(site), false, bytes, buffers);
     pool.holders().into_iter().take(20).map(fields).collect()
+}
+
+/// The base of Python's `Allocator`, since a Python frame would cost as much as a reuse does.
+#[pyclass(frozen, subclass, module = "gpu_tether._native")]
+pub struct Allocator(OnceLock<Py<WholePool>>);
+
+#[pymethods]
+impl Allocator {
+    #[new]
+    #[pyo3(signature = (*_arguments, **_options))]
+    fn new(_arguments: &Bound<'_, PyAny>, _options: Option<&Bound<'_, PyAny>>) -> Self {
+        Self(OnceLock::new())
+    }
+
+    fn _draw_on(&self, pool: Py<WholePool>) -> PyResult<()> {
+        let refuse = |_| PyRuntimeError::new_err("an allocator is set up only once");
+        self.0.set(pool).map_err(refuse)
+    }
+
+    /// Reads a count while attached, as PyOpenCL reads the buffer's type a moment later.
+    fn __call__<'py>(
+        this: &Bound<'py, Self>,
+        nbytes: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        if let Some(whole) = this.get().0.get().map(Py::get)
+            && !whole.context.has_diagnostics()
+            && let Ok(bytes) = size(nbytes)
+            && let Some(block) = whole.keeper.pool.try_reuse(bytes)
+        {
+            return whole.lend(this.py(), block);
+        }
+        this.call_method1(intern!(this.py(), "_allocate"), (nbytes,))
+    }
 }
 
 /// Lives in a `pyopencl.Buffer`'s dictionary, and tells the pool when that buffer is dropped.

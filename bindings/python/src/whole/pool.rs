@@ -26,6 +26,8 @@ use super::shelf::{Block, Shelf};
 const MOST_IDLE_BYTES: usize = 256 << 20;
 /// How many busy buffers an allocation looks at before it makes a new one.
 const TRIES: usize = 8;
+/// After this many quick allocations, one looks further, for a buffer that was dropped later.
+const QUICK_RUN: u32 = 31;
 const INVALID_BUFFER_SIZE: i64 = -61;
 
 pub struct Pool {
@@ -50,6 +52,7 @@ struct State {
     /// The live bytes and buffers of each site.
     sites: BTreeMap<String, (usize, usize)>,
     drops: u64,
+    quick_run: u32,
     /// The named queues, if there are several.
     queues: Arc<[Queue]>,
     /// They have all passed this many drops.
@@ -166,6 +169,36 @@ impl Pool {
             *held = (held.0 + bytes, held.1 + 1);
         }
         Ok(block)
+    }
+
+    /// The usual case of `allocate`, with no site. Its one driver call reads a count.
+    pub fn try_reuse(&self, bytes: usize) -> Option<Box<Block>> {
+        if check_process().is_err() || self.is_closed.load(Relaxed) {
+            return None;
+        }
+        let mut state = self.state();
+        if state.quick_run == QUICK_RUN {
+            state.quick_run = 0;
+            return None;
+        }
+        state.quick_run += 1;
+        let (mut block, _) = state.shelf.take_busy(bytes)?;
+        // Counted beforehand, which saves taking the lock again.
+        state.live_bytes += bytes;
+        state.live_buffers += 1;
+        drop(state);
+        if !self.is_free(&block) {
+            let mut state = self.state();
+            state.shelf.put_first(block);
+            let Some(free) = state.shelf.take_free(bytes) else {
+                state.live_bytes -= bytes;
+                state.live_buffers -= 1;
+                return None;
+            };
+            block = free;
+        }
+        (block.has_escaped, block.is_free) = (false, false);
+        Some(block)
     }
 
     /// The most recently dropped of the buffers of this size that are found free.

@@ -238,7 +238,7 @@ def test_the_budget_counts_a_dropped_buffer_until_its_work_ends(first, second, h
     stats = allocator.context.stats()
     assert (stats.live_bytes, stats.retired_bytes, stats.free_bytes) == (0, 3 * MIB, 0)
     with pytest.raises(gpu_tether.OutOfMemoryError) as raised:
-        allocator._allocate(3 * MIB, True)
+        allocator._pool.allocate(3 * MIB, True)
     assert raised.value.waiting_can_help
     open_gate()
     assert allocator(3 * MIB).size == allocator.context.stats().peak_reserved_bytes
