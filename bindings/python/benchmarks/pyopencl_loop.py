@@ -15,7 +15,7 @@ import pyopencl as cl
 import pyopencl.array
 import pyopencl.tools
 
-TURNS, STEPS = 400, 50
+TURNS, STEPS = 1000, 50
 # A step makes three arrays and drops three.
 ALLOCATIONS = 3 * STEPS * TURNS
 TARGET_RATIO, TARGET_REUSE = 1.05, 0.9

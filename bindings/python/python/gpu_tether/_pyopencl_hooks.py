@@ -100,13 +100,14 @@ def watch_escapes() -> None:
     source = _image_descriptor.buffer
     _image_descriptor.buffer = property(source.fget, _escaping(source.fset))
 
-    # Modules that have imported the function by name have it too.
-    original = cl.enqueue_map_buffer
-    wrapper = _escaping(original)
+    # Modules that have imported the function by name have it too, perhaps before it was wrapped.
+    wrappers = {id(it): _escaping(it) for it in (cl.enqueue_map_buffer, cl._cl.enqueue_map_buffer)}
     for module in sys.modules.copy().values():
         # `vars` would load a lazy module.
         names = object.__getattribute__(module, "__dict__") if isinstance(module, type(sys)) else {}
-        names.update({name: wrapper for name, it in names.copy().items() if it is original})
+        for name, it in names.copy().items():
+            if id(it) in wrappers:
+                names[name] = wrappers[id(it)]
 
 
 def _escaping(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ gpu_tether.pyopencl.enqueue_copy(queue, array, host_array)
 """
 
 import contextlib
+import sys
 import warnings
 import weakref
 from collections.abc import Iterable
@@ -104,8 +105,12 @@ class Allocator(_native.Allocator):
             raise TooLargeError(*error.args) from None
         except (_errors.OutOfMemoryError, _errors.BackPressureError):
             pass
-        # Some drivers begin no work before a flush.
-        for queue in self._queues:
+        # Some drivers begin no work before a flush. Only an array's constructor knows its queue.
+        queues: list[Any] = list(self._queues)
+        caller = sys._getframe().f_back
+        if caller is not None and caller.f_globals.get("__name__") == Array.__module__:
+            queues.append(caller.f_locals.get("queue"))
+        for queue in filter(None, queues):
             queue.flush()
         try:
             return self._context._patience.call(self._pool.allocate, nbytes, True)

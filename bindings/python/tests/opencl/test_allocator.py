@@ -3,6 +3,7 @@
 import pickle
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import gpu_tether
 import numpy as np
@@ -99,10 +100,10 @@ def test_the_trial_tells_the_drivers_apart(platform, first):
     assert (failure and failure.split()[-1]) == known[platform.name]
 
 
-@pytest.mark.usefixtures("pocl")
-def test_the_trial_leaves_a_held_queue_alone(child):
-    ended = child("trial_pyopencl.py")
-    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "None\n", "")
+def test_the_trial_leaves_a_held_queue_alone(child, platform, first):
+    ended = child("trial_pyopencl.py", platform.name)
+    outcome = f"{Allocator(first).trial_failure}\n"
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, outcome, "")
 
 
 @either_way
@@ -132,6 +133,25 @@ def test_any_queue_of_the_context_is_safe_unnamed(platform, hold):
             unnamed = cl.CommandQueue(context, device, order)
             assert values_after_reuse(allocator, unnamed, named, hold) == {2}
             assert values_after_reuse(allocator, named, unnamed, hold) == {2}
+
+
+@either_way
+def test_threads_that_share_an_allocator_never_share_a_buffer(cl_context, only_named):
+    queues = [cl.CommandQueue(cl_context) for _ in range(4)]
+    allocator = make(*queues, budget=64 * 4096, only_named_queues=only_named)
+
+    def work(number):
+        queue = queues[number]
+        for _ in range(100):
+            kept = allocator(4096)
+            fill(queue, kept, number)
+            fill(queue, allocator(4096), 255)
+            assert values(queue, kept) == {number}
+
+    with ThreadPoolExecutor(len(queues)) as threads:
+        list(threads.map(work, range(len(queues))))
+    stats = allocator.context.stats()
+    assert (stats.live_buffers, stats.peak_reserved_bytes <= stats.limit_bytes) == (0, True)
 
 
 def through_mapping(queue, buffer):
@@ -359,6 +379,16 @@ def test_running_out_collects_and_then_raises_pyopencls_error(first):
     assert error.memory.live_bytes == kept.size
 
 
+def test_when_the_driver_refuses_every_allocator_gives_back_its_idle_buffers(child):
+    # PoCL gives a buffer its memory only on first use.
+    eager = {it.name for it in platforms()} & {"rusticl", "Intel(R) OpenCL"}
+    if not eager:
+        pytest.skip("PyOpenCL on a driver that refuses an allocation")
+    for name in eager:
+        ended = child("refused_pyopencl.py", name)
+        assert (ended.returncode, ended.stdout, ended.stderr) == (0, "0 True\n", "")
+
+
 def test_bad_sizes_and_queues_are_refused(first, elsewhere):
     for allocator in make(first), make(first, budget=MIB):
         assert allocator(0) is None
@@ -428,6 +458,14 @@ def test_install_wraps_a_constructor_with_other_parameters(installed, first):
     installed()
     array = cl_array.Array(first, 8, np.uint8, label="new")
     assert (array.label, array.allocator.context.stats().live_bytes) == ("new", 8)
+
+
+def test_a_shortage_flushes_the_queue_of_the_array_that_is_being_made(installed, first):
+    installed(budget=4 * MIB)
+    for _ in range(10):
+        fill(first, cl_array.empty(first, 3 * MIB, np.uint8).data, 1)
+    stats = cl_array.empty(first, 0, np.uint8).allocator.context.stats()
+    assert stats.peak_reserved_bytes == 3 * MIB
 
 
 def test_install_takes_one_budget(installed, first):
