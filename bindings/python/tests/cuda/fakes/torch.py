@@ -200,6 +200,7 @@ cuda = SimpleNamespace(
     MemPool=type("MemPool", (), {}),
     Stream=_Stream,
     current_device=cudart.device,
+    current_stream=lambda device=None: _Stream(_stream()),
     device_count=cudart.device_count,
     empty_cache=lambda: _call("call_reset"),
     get_allocator_backend=lambda: state.backend,
