@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::GraphPool;
+use super::graphs::Heir;
 use crate::lane::Lane;
 use crate::marks::Access;
 use crate::pool::Lease;
@@ -20,8 +20,7 @@ pub struct Block {
     pub(super) is_private: bool,
     /// Each with whether it was capturing whenever it was recorded.
     recorded: Vec<(Queue, bool)>,
-    /// The pool of the graph in whose capture it was freed.
-    pub(super) heir: Option<GraphPool>,
+    pub(super) heir: Option<Heir>,
 }
 
 impl Block {
@@ -75,8 +74,8 @@ impl Block {
         self.recorded.is_empty() && self.heir.is_none()
     }
 
-    /// Drops it behind a fence on each recorded queue. Returns its home if there was one.
-    pub(super) fn retire(mut self, was_deferred: bool) -> Option<Arc<Lane>> {
+    /// Puts a fence on each recorded queue. Returns its home if there was one.
+    pub(super) fn fence(&mut self, was_deferred: bool) -> Option<Arc<Lane>> {
         // A capture has joined its streams, and they may be gone since.
         (self.recorded).retain(|(_, was_capturing)| !(was_deferred && *was_capturing));
         for (Queue { lane, .. }, _) in &self.recorded {
@@ -85,11 +84,7 @@ impl Block {
             // A fence that is refused stays owed, and whoever needs the block records it.
             _ = lane.pay();
         }
-        let home = (!self.recorded.is_empty()).then(|| self.lease.home().clone());
-        if let Some(pool) = self.heir {
-            pool.hold(self.lease);
-        }
-        home
+        (!std::mem::take(&mut self.recorded).is_empty()).then(|| self.lease.home().clone())
     }
 }
 

@@ -42,9 +42,12 @@ pub struct StreamCache {
 struct State {
     /// The queue that holds each stream's memory outside the graph pools.
     queues: BTreeMap<u64, Queue>,
-    captures: graphs::Captures,
+    /// The captures that have been announced and not ended.
+    captures: usize,
     /// Freed during a capture, and not settled yet (3).
     deferred: Vec<Block>,
+    /// Freed during a capture, and kept for its graph.
+    inherited: Vec<Block>,
     /// The threads that are waiting for the device, before whose end no capture begins (2).
     waiters: usize,
     /// The allocations that found nothing at hand, and whether one has the pool to itself.
@@ -151,15 +154,20 @@ impl StreamCache {
             return;
         }
         let mut state = self.state.lock();
-        if state.captures.any_announced() {
+        if state.captures > 0 {
             return state.deferred.push(block);
         }
         drop(state);
         self.settle(block, false);
     }
 
-    fn settle(&self, block: Block, was_deferred: bool) {
-        if let Some(lane) = block.retire(was_deferred) {
+    fn settle(&self, mut block: Block, was_deferred: bool) {
+        let fenced = block.fence(was_deferred);
+        match block.heir {
+            Some(_) => self.state.lock().inherited.push(block),
+            None => drop(block),
+        }
+        if let Some(lane) = fenced {
             self.store().note_drops_of(&lane);
             self.state.lock().has_fences = true;
         }
@@ -233,7 +241,7 @@ impl State {
     /// All the deferred blocks, or during a capture those that are known to have no part in it.
     #[inline]
     fn take_deferred(&mut self, is_unrelated: impl Fn(&Block) -> bool) -> Vec<Block> {
-        if !self.captures.any_announced() {
+        if self.captures == 0 {
             return std::mem::take(&mut self.deferred);
         }
         let unrelated = self.deferred.extract_if(.., |it| is_unrelated(it));

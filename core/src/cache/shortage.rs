@@ -1,6 +1,7 @@
 //! How a cache runs short: it waits for the device, which unties dropped memory from its streams.
 
-use super::{State, StreamCache};
+use super::graphs::Heir;
+use super::{Block, State, StreamCache};
 use crate::diagnostics::Subject;
 use crate::pool::{Arena, Lease, Patience};
 use crate::{Error, Queue, Result, Shortage, Wait};
@@ -34,6 +35,14 @@ impl StreamCache {
             allocated => return allocated,
         };
         drop(growing);
+        let mut state = self.state.lock();
+        if state.captures == 0 && !state.inherited.is_empty() {
+            // The frameworks promise a graph none of these, and would not have run out.
+            state.inherited.clear();
+            drop(state);
+            return self.grow(arena, bytes);
+        }
+        drop(state);
         if shortage.memory.live_bytes.saturating_add(bytes) > shortage.memory.limit_bytes {
             return Err(Error::OutOfMemory(shortage));
         }
@@ -77,6 +86,8 @@ impl StreamCache {
         }
         let due = self.state.lock().take_deferred(|_| false);
         due.into_iter().for_each(|block| self.settle(block, true));
+        let is_kept = |it: &Block| it.heir.as_ref().is_some_and(Heir::is_alive);
+        self.state.lock().inherited.retain(is_kept);
         store.catch_up()?;
         let mut arenas = store.arenas();
         arenas.retain(|it| it.lane.is_keyed() && !it.lane.serves_graph());
@@ -84,7 +95,7 @@ impl StreamCache {
             return Ok(false);
         }
         let mut state = self.state.lock();
-        if state.captures.any_announced() {
+        if state.captures > 0 {
             return Ok(false);
         }
         state.waiters += 1;
@@ -103,7 +114,7 @@ impl StreamCache {
         (arenas.iter().zip(ticks)).for_each(|(arena, tick)| arena.lane.pass(tick));
         store.catch_up()?;
         if !store.releases_promptly() {
-            // Other devices may use a plain allocation, and only the driver's free knows of them.
+            // No other stream takes a segment, so each goes through the driver's own free.
             self.context.trim(Wait::forever())?;
         }
         // Streams come and go unseen, and must not pile up (R10).

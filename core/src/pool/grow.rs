@@ -69,7 +69,8 @@ impl Arena {
         let survey = store.survey(self, urgency);
         let mut held = store.take_spare(request.size..=largest);
         for neighbour in &survey.neighbours {
-            if held.is_none() {
+            // Other devices may be using a keyed lane's segment unseen.
+            if held.is_none() && !neighbour.lane.is_keyed() {
                 neighbour.catch_up(1)?;
                 held = neighbour.give_segment(request.size, largest);
             }

@@ -1,6 +1,5 @@
 //! R14: every public function says how it waits, and those that say *non-blocking* never do.
 
-use std::sync::Arc;
 use std::thread;
 
 use gpu_tether::backend::{DriverError, Info, MemoryInfo, Scheme, Severity, check_process};
@@ -142,8 +141,6 @@ fn non_blocking_functions_return_while_work_is_held_and_the_reaper_is_stuck() {
                 "StreamCache::forget_stream" => cache.forget_stream(0),
                 "StreamCache::is_capturing" => cache.is_capturing(),
                 "StreamCache::end_capture" => cache.end_capture(&pool),
-                // SAFETY: the stream is live, and is not kept since it is not capturing.
-                "StreamCache::pool_of_capture" => unsafe { cache.pool_of_capture(side.raw(), &Arc::new(())) }?,
                 "Refused::new" => Refused::new(Error::Closed, ()),
                 "Context::stats" => bench.stats()?,
                 "Context::snapshot" => assert_eq!(bench.snapshot()?.stalls[0].call, "release"),

@@ -242,22 +242,16 @@ fn no_capture_begins_while_the_device_is_waited_for() {
 }
 
 #[test]
-fn a_capture_that_nobody_announces_gets_a_pool_that_lasts_with_its_graph() {
-    Rig::each(|rig, cache| {
-        let (stream, owner) = (ForeignQueue::new(cache.context())?, Arc::new(()));
-        // SAFETY: the stream lasts until the cache has let go of its owner.
-        let pool = || unsafe { cache.pool_of_capture(stream.raw(), &owner) }.unwrap();
-        let address = || cache.alloc(LARGE, 1, pool().as_ref()).unwrap().address();
-        assert!(pool().is_none());
-        let (graph, ()) =
-            stream.capture(|| assert!(address() == address() && cache.is_capturing()))?;
-        cache.empty_cache()?;
-        assert_eq!(
-            (rig.memory().graph_bytes, Arc::strong_count(&owner)),
-            (LARGE, 1)
-        );
-        drop(graph);
-        eventually(|| rig.memory().graph_bytes == 0);
+fn what_was_freed_in_captures_is_given_up_before_memory_runs_out() {
+    Rig::each(|_, cache| {
+        let pool = GraphPool::default();
+        for _ in 0..12 {
+            let warm_up = cache.alloc(4 * MIB, 1, None)?;
+            cache.begin_capture()?;
+            cache.alloc(4 * MIB, 1, Some(&pool))?;
+            cache.free(warm_up);
+            cache.end_capture(&pool);
+        }
         Ok(())
     });
 }

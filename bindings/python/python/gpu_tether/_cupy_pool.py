@@ -1,7 +1,7 @@
 """What `cupy.get_default_memory_pool()` gives once the arrays come from this library's pool."""
 
+import contextlib
 import gc
-import os
 from typing import Any
 
 from . import _frameworks, _shared_pool
@@ -12,8 +12,8 @@ class DefaultPool:
 
     def __init__(self, own: Any, cuda: Any) -> None:
         self._own, self._cuda = own, cuda
-        # Asking for the limit is slow beside an allocation.
-        self._may_have_limit = "CUPY_GPU_MEMORY_LIMIT" in os.environ
+        # By device, as its own pool gives them.
+        self._limits: dict[int, int] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._own, name)
@@ -34,10 +34,19 @@ class DefaultPool:
 
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
         self._own.set_limit(size=size, fraction=fraction)
-        self._may_have_limit = True
+        self._limits.clear()
 
-    def check_limit(self, nbytes: int) -> None:
-        limit = self._own.get_limit() if self._may_have_limit else 0
+    def free_in_shortage(self) -> None:
+        # If CuPy's runtime cannot start, its own pool has nothing, and no limit either.
+        with contextlib.suppress(RuntimeError):
+            self._own.free_all_blocks()
+        _frameworks.empty_cache()
+
+    def check_limit(self, nbytes: int, device: int) -> None:
+        if (limit := self._limits.get(device)) is None:
+            self._limits[device] = limit = 0
+            with contextlib.suppress(RuntimeError):
+                self._limits[device] = limit = self._own.get_limit()
         if limit and self.used_bytes() + nbytes > limit:
             gc.collect()
             if (used := self.used_bytes()) + nbytes > limit:

@@ -46,6 +46,9 @@ def install(torch: Any) -> None:
     _answer_statistics(torch)
     _refuse_the_rest(torch)
     _end_failed_captures(torch)
+    # The plug-in class files each address once, and all allocations of no bytes are null.
+    delete = torch._C._cuda_cudaCachingAllocator_raw_delete
+    torch._C._cuda_cudaCachingAllocator_raw_delete = lambda it: delete(it) if it else None
 
 
 def _answer_statistics(torch: Any) -> None:

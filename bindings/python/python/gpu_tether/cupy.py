@@ -9,15 +9,13 @@ It has run on a simulated driver, and not on a GPU.
 from importlib import import_module
 from typing import Any
 
-from . import _frameworks, _shared_pool
+from . import _cupy_captures, _frameworks, _shared_pool
+from ._cupy_captures import PER_THREAD_STREAM
 from ._cupy_pool import DefaultPool
 from ._errors import OutOfMemoryError, TooLargeError
 from ._stats import Stats
 
 __all__ = ["detach", "empty_cache", "install", "record_stream", "stats"]
-
-# The handles up to this one name default streams, which nobody destroys.
-_PER_THREAD_STREAM = 2
 
 _allocator: "_Allocator | None" = None
 
@@ -32,7 +30,9 @@ def install(*, budget: int | None = None, plain_allocations: bool | None = None)
     cupy: Any = import_module("cupy")
     with _shared_pool.installing:
         _shared_pool.prepare(budget, plain_allocations)
-        _allocator = _allocator or _Allocator(cupy.cuda, cupy.get_default_memory_pool())
+        if _allocator is None:
+            _allocator = _Allocator(cupy.cuda, cupy.get_default_memory_pool())
+            _cupy_captures.announce(cupy.cuda)
         cupy._default_memory_pool = _allocator.pool
         cupy.cuda.set_allocator(_allocator)
 
@@ -86,7 +86,7 @@ class _Allocator:
 
     def owner(self, stream: Any) -> Any:
         """The object that keeps the stream alive, if there is one."""
-        owns = stream.ptr > _PER_THREAD_STREAM and not isinstance(stream, self._borrower)
+        owns = stream.ptr > PER_THREAD_STREAM and not isinstance(stream, self._borrower)
         return stream if owns else None
 
     def __call__(self, nbytes: int) -> Any:
@@ -94,16 +94,28 @@ class _Allocator:
         device = cuda.runtime.getDevice()
         if nbytes == 0:
             return cuda.MemoryPointer(cuda.UnownedMemory(0, 0, None, device), 0)
-        self.pool.check_limit(nbytes)
-        stream = cuda.get_current_stream(device)
-        allocation = None
+        self.pool.check_limit(nbytes, device)
+        stream = cuda.get_current_stream(device).ptr
         try:
-            while allocation is None:
-                allocation = _frameworks.allocate(nbytes, device, stream.ptr, self.owner(stream))
-        except (OutOfMemoryError, TooLargeError) as error:
-            pool = _shared_pool.stats(device)
-            shortage = nbytes, pool.reserved_bytes, pool.limit_bytes
-            raise cuda.memory.OutOfMemoryError(*shortage) from error
+            allocation = _allocate(nbytes, device, stream)
+        except (OutOfMemoryError, TooLargeError):
+            allocation = self._try_again(nbytes, device, stream)
         memory = self.memory_class(allocation.address, nbytes, None, device)
         memory.allocation = allocation
         return cuda.MemoryPointer(memory, 0)
+
+    def _try_again(self, nbytes: int, device: int, stream: int) -> _frameworks.Allocation:
+        """As CuPy's own pool does, after freeing what it has, and what its graphs have dropped."""
+        self.pool.free_in_shortage()
+        try:
+            return _allocate(nbytes, device, stream)
+        except (OutOfMemoryError, TooLargeError) as error:
+            pool = _shared_pool.stats(device)
+            shortage = nbytes, pool.reserved_bytes, pool.limit_bytes
+            raise self._cuda.memory.OutOfMemoryError(*shortage) from error
+
+
+def _allocate(nbytes: int, device: int, stream: int) -> _frameworks.Allocation:
+    while (allocation := _frameworks.allocate(nbytes, device, stream)) is None:
+        pass
+    return allocation

@@ -22,8 +22,10 @@ pub struct PoolId(u64, u64);
 pub struct Filter {
     target: [usize; 2],
     manage: Option<unsafe extern "C" fn(*mut [usize; 2], *const [usize; 2], c_int) -> bool>,
-    call: Option<unsafe extern "C-unwind" fn(&[usize; 2], &*mut c_void) -> bool>,
+    call: Option<Call>,
 }
+
+type Call = unsafe extern "C-unwind" fn(&[usize; 2], &*mut c_void) -> bool;
 
 /// The `manage` function's `__destroy_functor`.
 const DESTROY: c_int = 3;
@@ -66,29 +68,21 @@ static GRAPHS: Mutex<Graphs> = Mutex::new(Graphs {
     open: Vec::new(),
 });
 
-fn open_on(device: usize) -> Vec<Arc<Capture>> {
-    if check_process().is_err() {
-        return Vec::new();
-    }
-    let open = &lock(&GRAPHS).open;
-    (open.iter().filter(|it| it.name.0 == device).cloned()).collect()
-}
-
-pub fn any_open(device: usize) -> bool {
-    !open_on(device).is_empty()
-}
-
-/// The pool of the capture that `stream` is in. Outside every capture this calls nothing.
+/// The newest open capture that `stream` is in, as its device and its pool. A default stream's handle
+/// serves every device, so give that `device`. Outside every capture this calls nothing.
 ///
 /// # Safety
 /// The caller is an entry point that may unwind, since a filter may throw.
-pub unsafe fn pool_of(device: usize, stream: *mut c_void) -> Option<GraphPool> {
-    let takes = |Capture { filter, .. }: &Capture| {
-        // SAFETY: PyTorch's own allocator calls it like this, on any thread, until the capture ends.
-        (filter.call).is_some_and(|call| unsafe { call(&filter.target, &stream) })
+pub unsafe fn of(stream: *mut c_void, device: Option<usize>) -> Option<(usize, GraphPool)> {
+    check_process().ok()?;
+    let takes = |Capture { name, filter, .. }: &Capture| {
+        // SAFETY: PyTorch's own allocator calls it like this, on any thread, until `end` returns.
+        let call = |it: Call| unsafe { it(&filter.target, &stream) };
+        device.is_none_or(|it| it == name.0) && filter.call.is_some_and(call)
     };
-    let capture = open_on(device).into_iter().rev().find(|it| takes(it))?;
-    Some(capture.pool.clone())
+    let open = lock(&GRAPHS).open.clone();
+    let capture = open.into_iter().rfind(|it| takes(it))?;
+    Some((capture.name.0, capture.pool.clone()))
 }
 
 pub fn begin(device: usize, id: PoolId, filter: Filter) -> Result<()> {
@@ -107,22 +101,30 @@ pub fn begin(device: usize, id: PoolId, filter: Filter) -> Result<()> {
 }
 
 pub fn end(device: usize, id: PoolId) {
-    let Some(pool) = pools::find(device) else {
-        return;
-    };
-    let mut graphs = lock(&GRAPHS);
-    let ended = (graphs.open.extract_if(.., |it| it.name == (device, id))).next();
-    drop(graphs);
-    ended.inspect(|it| pool.cache.end_capture(&it.pool));
+    end_if(device, |it| it.name.1 == id);
 }
 
 /// Ends the capture that this thread began, if PyTorch has not. Its pool lasts until it is released.
 #[pyfunction]
 pub fn abandon_capture(py: Python<'_>, device: usize) {
-    py.detach(|| {
-        let is_ours = |it: &Arc<Capture>| it.thread == thread::current().id();
-        (open_on(device).into_iter().rfind(is_ours)).inspect(|it| end(device, it.name.1));
-    });
+    py.detach(|| end_if(device, |it| it.thread == thread::current().id()));
+}
+
+fn end_if(device: usize, is_it: impl Fn(&Capture) -> bool) {
+    let Some(pool) = pools::find(device) else {
+        return;
+    };
+    let mut graphs = lock(&GRAPHS);
+    let Some(index) = (graphs.open.iter()).rposition(|it| it.name.0 == device && is_it(it)) else {
+        return;
+    };
+    let mut ended = graphs.open.remove(index);
+    drop(graphs);
+    // The filter points to a graph, which may be deleted once this returns.
+    while Arc::get_mut(&mut ended).is_none() {
+        thread::yield_now();
+    }
+    pool.cache.end_capture(&ended.pool);
 }
 
 pub fn release(device: usize, id: PoolId) {

@@ -1,15 +1,15 @@
 //! What CuPy's allocator, which is written in Python, calls.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use gpu_tether::backend::RawQueue;
-use gpu_tether::{Block, Result};
+use gpu_tether::{Block, GraphPool};
 use pyo3::prelude::*;
 
 use super::pools::{self, Pool, lock};
 use super::streams::{self, Stream};
-use super::{captures, unless_interrupted};
+use super::unless_interrupted;
 use crate::error::{Raise, size};
 
 /// The memory behind an array. Dropping it is free.
@@ -66,6 +66,17 @@ pub fn array_bytes(device: usize) -> usize {
     pools::find(device).map_or(0, |pool| pool.array_bytes.load(Relaxed))
 }
 
+/// What CuPy's graphs may use on one device.
+///
+/// CuPy's own pool keeps what a capture has dropped with its stream, until CuPy itself runs short or
+/// is told to give memory back. So a stream that has allocated during a capture is set apart from
+/// PyTorch's tensors and its `empty_cache`.
+#[derive(Default)]
+pub struct Apart {
+    streams: BTreeSet<u64>,
+    pool: GraphPool,
+}
+
 /// Returns `None` if a signal has to be answered first. May block.
 #[pyfunction]
 pub fn allocate(
@@ -73,34 +84,56 @@ pub fn allocate(
     nbytes: Bound<'_, PyAny>,
     device: usize,
     stream: usize,
-    owner: Option<Py<PyAny>>,
 ) -> PyResult<Option<Allocation>> {
-    let (bytes, owner) = (size(&nbytes)?, Arc::new(owner));
-    unless_interrupted(py.detach(|| allocate_detached(bytes, device, stream, &owner)))
+    let bytes = size(&nbytes)?;
+    unless_interrupted(py.detach(|| {
+        let (pool, key) = (pools::open(device)?, pools::key(stream));
+        // The legacy stream cannot capture.
+        let may_be_captured = key != 0 && pool.cache.is_capturing();
+        let mut apart = lock(&pool.apart);
+        apart.streams.extend(may_be_captured.then_some(key));
+        let graph_pool = apart.streams.contains(&key).then(|| apart.pool.clone());
+        drop(apart);
+        let _allocating = Counted::new(&pool.arrays_on_their_way, 1);
+        pool.apply_limit();
+        let block = pool.cache.alloc(bytes, key, graph_pool.as_ref())?;
+        Ok(Allocation {
+            _bytes: Counted::new(&pool.array_bytes, block.size()),
+            recorded: Mutex::default(),
+            pool,
+            block,
+        })
+    }))
 }
 
-fn allocate_detached(
-    bytes: usize,
-    device: usize,
-    stream: usize,
-    owner: &Arc<Option<Py<PyAny>>>,
-) -> Result<Allocation> {
-    let pool = pools::open(device)?;
-    // CuPy tells nobody of a capture. Its own pool keeps a graph's scratch memory through PyTorch's
-    // `empty_cache`, so ours has to ask, but only about a stream that is known to be alive.
-    let graph_pool = match owner.is_some() || stream > 1 && captures::any_open(device) {
-        // SAFETY: the stream is this thread's current one. Its owner keeps it, or else the pool
-        // forgets it when PyTorch's capture ends.
-        true => unsafe { pool.cache.pool_of_capture(RawQueue(stream), owner) }?,
-        false => None,
+/// Gives back all that is free, and so what CuPy's graphs have dropped too. May block.
+#[pyfunction]
+pub fn empty_cache(py: Python<'_>) -> PyResult<()> {
+    let empty = || {
+        for pool in pools::all().filter(|it| !it.cache.is_capturing()) {
+            *lock(&pool.apart) = Apart::default();
+        }
+        pools::empty_caches()
     };
-    let _allocating = Counted::new(&pool.arrays_on_their_way, 1);
-    pool.apply_limit();
-    let block = (pool.cache).alloc(bytes, pools::key(stream), graph_pool.as_ref())?;
-    Ok(Allocation {
-        _bytes: Counted::new(&pool.array_bytes, block.size()),
-        pool,
-        recorded: Mutex::default(),
-        block,
-    })
+    py.detach(empty).raise()
+}
+
+/// May block.
+#[pyfunction]
+pub fn begin_capture(py: Python<'_>, device: usize) -> PyResult<()> {
+    let begin = || {
+        let cache = pools::open(device)?.cache;
+        // Once it has begun, no shortage can wait for the device, where CuPy's own could free.
+        let memory = cache.context().stats()?.device;
+        if memory.free_bytes > memory.limit_bytes / 8 {
+            cache.empty_cache()?;
+        }
+        cache.begin_capture()
+    };
+    py.detach(begin).raise()
+}
+
+#[pyfunction]
+pub fn end_capture(py: Python<'_>, device: usize) {
+    py.detach(|| pools::find(device).inspect(|it| it.cache.end_capture(&GraphPool::default())));
 }

@@ -42,11 +42,6 @@ fn context(py: Python<'_>, device: usize) -> PyResult<Context> {
 }
 
 #[pyfunction]
-fn empty_cache(py: Python<'_>) -> PyResult<()> {
-    py.detach(pools::empty_caches).raise()
-}
-
-#[pyfunction]
 fn detach(py: Python<'_>, stream: usize) -> PyResult<()> {
     py.detach(|| pools::detach(stream)).raise().map(drop)
 }
@@ -62,8 +57,10 @@ pub fn register(py: Python<'_>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(context, &module)?)?;
     module.add_function(wrap_pyfunction!(cupy::allocate, &module)?)?;
     module.add_function(wrap_pyfunction!(cupy::array_bytes, &module)?)?;
+    module.add_function(wrap_pyfunction!(cupy::begin_capture, &module)?)?;
+    module.add_function(wrap_pyfunction!(cupy::empty_cache, &module)?)?;
+    module.add_function(wrap_pyfunction!(cupy::end_capture, &module)?)?;
     module.add_function(wrap_pyfunction!(detach, &module)?)?;
-    module.add_function(wrap_pyfunction!(empty_cache, &module)?)?;
     module.add_function(wrap_pyfunction!(tally::memory_fraction, &module)?)?;
     module.add_function(wrap_pyfunction!(tally::memory_stats, &module)?)?;
     module.add_function(wrap_pyfunction!(tally::reset_stats, &module)?)?;

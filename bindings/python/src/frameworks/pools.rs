@@ -10,6 +10,7 @@ use gpu_tether_cuda::Cuda;
 use pyo3::{Py, PyAny};
 
 use super::collector;
+use super::cupy::Apart;
 use super::streams::Streams;
 
 /// PyTorch numbers its devices with an `int8_t`.
@@ -35,6 +36,7 @@ struct Options {
 pub struct Pool {
     pub cache: &'static StreamCache,
     pub recorded: Streams,
+    pub apart: Mutex<Apart>,
     /// Whether the process sees other devices too.
     pub has_peers: bool,
     /// PyTorch's share of the device, which CuPy's arrays do not count towards.
@@ -62,8 +64,10 @@ pub fn key(handle: usize) -> u64 {
     }
 }
 
+/// The pools that are open and may be used.
 pub fn all() -> impl Iterator<Item = &'static Pool> {
-    POOLS.iter().filter_map(OnceLock::get)
+    let is_usable = check_process().is_ok();
+    (POOLS.iter().filter_map(OnceLock::get)).filter(move |_| is_usable)
 }
 
 /// Sets the options that are given, unless they contradict earlier ones or an open pool.
@@ -121,6 +125,7 @@ pub fn open(device: usize) -> Result<&'static Pool> {
     Ok(slot.get_or_init(|| Pool {
         cache,
         recorded: Streams::new(cache),
+        apart: Mutex::default(),
         has_peers,
         fraction: Mutex::new(1.0),
         array_bytes: AtomicUsize::new(0),
@@ -129,17 +134,11 @@ pub fn open(device: usize) -> Result<&'static Pool> {
 }
 
 pub fn empty_caches() -> Result<()> {
-    if check_process().is_err() {
-        return Ok(());
-    }
     all().try_for_each(|pool| pool.cache.empty_cache())
 }
 
 /// Lets go of a stream, and hands over what kept it alive.
 pub fn detach(handle: usize) -> Result<Vec<Py<PyAny>>> {
-    if check_process().is_err() {
-        return Ok(Vec::new());
-    }
     if canonical(handle) == 0 {
         let why = "the legacy default stream is never destroyed, and cannot be detached";
         return Err(Error::Invalid(why.into()));

@@ -71,7 +71,7 @@ pub unsafe extern "C-unwind" fn gpu_tether_torch_alloc(
     }
     let device = device as usize;
     // SAFETY: this may unwind.
-    let graph_pool = unsafe { captures::pool_of(device, stream) };
+    let graph_pool = unsafe { captures::of(stream, Some(device)) }.map(|(_, pool)| pool);
     let allocate = || {
         let (pool, stream) = (pools::open(device)?, canonical(stream.addr()));
         pool.apply_limit();
@@ -142,12 +142,13 @@ pub unsafe extern "C-unwind" fn gpu_tether_torch_record_stream(
         return;
     };
     // SAFETY: this may unwind.
-    let is_capturing = unsafe { captures::pool_of(device, stream) }.is_some();
+    let capture = unsafe { captures::of(stream, (handle == 0).then_some(device)) };
     let record = || {
-        let owner = match pools::open(device)?.has_peers {
+        let owner = match &capture {
+            Some((owner, _)) => Some(*owner),
             // SAFETY: the caller's promise.
-            true => unsafe { device_of_stream(stream.cast()) }?,
-            false => None,
+            None if pools::open(device)?.has_peers => unsafe { device_of_stream(stream.cast()) }?,
+            None => None,
         };
         // PyTorch does not say whose default stream it means.
         let owners: Vec<_> = match handle {
@@ -158,7 +159,7 @@ pub unsafe extern "C-unwind" fn gpu_tether_torch_record_stream(
             // SAFETY: the caller's promise.
             let stream = unsafe { pool.recorded.adopt(handle) }?;
             if let Some(tensor) = lock(&TENSORS).get_mut(&address) {
-                tensor.block.record(&stream.queue, is_capturing);
+                tensor.block.record(&stream.queue, capture.is_some());
                 streams::hold(&mut tensor.recorded, stream);
             }
         }

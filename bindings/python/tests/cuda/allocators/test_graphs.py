@@ -10,6 +10,7 @@ from allocator_rig import (
     calls,
     cudart,
     cupy,
+    on,
     overlap,
     pending_read,
     scribble,
@@ -138,25 +139,54 @@ def test_a_capture_that_pytorch_never_ends_turns_nothing_off():
 
 
 @pytest.mark.parametrize("is_pytorchs", [False, True])
-def test_a_graph_keeps_the_arrays_that_were_made_in_its_capture(is_pytorchs):
+def test_only_cupy_gives_up_what_its_captures_dropped(is_pytorchs):
     given, graph, own = cupy.ndarray(4), torch.cuda.CUDAGraph(), cupy.cuda.Stream()
-    handle = own.ptr
-    with torch.cuda.stream(torch.cuda.ExternalStream(handle)):
-        graph.capture_begin() if is_pytorchs else cudart.begin_capture(handle, 2)
-        with cupy.cuda.ExternalStream(handle) if is_pytorchs else own:
+    handle, external = own.ptr, cupy.cuda.ExternalStream(own.ptr)
+    with on(handle):
+        cupy.ndarray(LARGE)
+        for word in range(1, 9):
+            if is_pytorchs:
+                torch.cuda.empty_cache()
+            graph.capture_begin() if is_pytorchs else external.begin_capture()
             result, scratch = cupy.ndarray(4), cupy.ndarray(LARGE)
-        cudart.copy(scratch.address + LARGE // 2, given.address, handle)
-        cudart.copy(result.address, scratch.address + LARGE // 2, handle)
-        del scratch
-        cupy.ndarray(2 * MIB)
-        gpu_tether.cupy.empty_cache()
-        if is_pytorchs:
-            graph.capture_end()
-        else:
-            graph.executable, graph.name = cudart.end_capture(handle), (0, 0, 0)
+            cudart.copy(scratch.address + LARGE // 2, given.address, handle)
+            cudart.copy(result.address, address := scratch.address + LARGE // 2, handle)
+            del scratch
+            gpu_tether.cupy.empty_cache()
+            if is_pytorchs:
+                graph.capture_end()
+            else:
+                graph.executable, graph.name = own.end_capture(), (0, 0, 0)
+            torch.cuda.empty_cache()
+            assert not overlap(torch.Tensor(MIB).address, address, LARGE // 2)
+            with on(0):
+                assert replays_well(given, graph, result, word)
+            graph.reset()
+            del result
+    assert cupy.ndarray(LARGE).address
+
+
+def test_a_cupy_capture_ends_with_its_stream():
+    handle = cudart.create_stream()
+    cupy.cuda.ExternalStream(handle).begin_capture()
+    cudart.call("cuGraphExecDestroy", cudart.end_capture(handle))
+    torch.Tensor(LARGE)
     torch.cuda.empty_cache()
-    assert stats().graph_bytes >= LARGE
-    assert replays_well(given, graph, result, 1)
+    assert stats().reserved_bytes == 0
+
+
+def test_a_tensor_can_be_recorded_in_another_devices_capture():
+    graph, tensor = torch.cuda.CUDAGraph(), torch.Tensor(MIB)
+    address = tensor.address
+    with cudart.using(device=1):
+        there = torch.cuda.Stream()
+        with torch.cuda.graph(graph, there):
+            tensor.record_stream(there)
+        graph.reset()
+        with cudart.held(there.cuda_stream), cudart.using(device=0):
+            del tensor
+            assert not overlap(torch.Tensor(MIB).address, address, MIB)
+        cudart.call("cuCtxSynchronize")
 
 
 def test_a_graph_keeps_what_was_freed_during_its_capture():

@@ -21,8 +21,16 @@ class _MemoryPointer:
 
 
 class _ExternalStream:
+    device_id = -1
+
     def __init__(self, ptr):
         self.ptr = ptr
+
+    def begin_capture(self):
+        cudart.begin_capture(self.ptr, 2)  # In relaxed mode.
+
+    def end_capture(self):
+        return cudart.end_capture(self.ptr)
 
     def __enter__(self):
         self.scope = cudart.using(cupy_stream=self)
@@ -35,6 +43,8 @@ class _ExternalStream:
 
 class _Stream:
     __enter__, __exit__ = _ExternalStream.__enter__, _ExternalStream.__exit__
+    begin_capture, end_capture = _ExternalStream.begin_capture, _ExternalStream.end_capture
+    device_id = -1
 
     def __init__(self, null=False, ptds=False):
         self.ptr = 0 if null else 2 if ptds else cudart.create_stream()

@@ -11,7 +11,7 @@ import cudart
 
 __version__ = "0.fake"
 version = SimpleNamespace(cuda="13.0")
-_C = SimpleNamespace()
+_C = SimpleNamespace(_cuda_cudaCachingAllocator_raw_delete=None)
 state = SimpleNamespace(backend="native", is_initialized=False)
 _FILTER = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)
 _pool_numbers = itertools.count(1)
