@@ -34,8 +34,6 @@ function __init__()
     version = @ccall $(@address gt_abi_version)()::UInt32
     version >= ABI_VERSION || error("$path has ABI version $version, and $ABI_VERSION is needed")
     SLOT_TYPE[] = new_slot_type()
-    # Julia's other threads may still be inside a call when the process ends (R12).
-    atexit(() -> @ccall gc_safe = true $(@address gt_shut_down)()::Cvoid)
 end
 
 end

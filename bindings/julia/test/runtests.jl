@@ -68,6 +68,9 @@ const PASSES_AND_TWIN_HANGS = (["passed", "critical"], :stuck)
     @testset "finalizers run while the driver's releases block" begin
         @test watch("finalizers.jl", "blocking") == PASSES_AND_TWIN_HANGS
     end
+    @testset "an older exit hook and a finalizer at exit can allocate, beside a busy thread" begin
+        @test watch("exiting.jl") == (["hook", "finalizer"], :exited)
+    end
     @testset "one thread: waits share it, Ctrl-C ends them, and exit leaves work pending" begin
         @test watch("scheduling.jl"; threads="1,0") == PASSES
     end
