@@ -66,14 +66,12 @@ impl WholeBuffer {
         self.0.0
     }
 
-    /// Whether the driver counts no reference but this one. That says that the buffer is unused only
-    /// where a [`Trial`] has passed. It is false if the driver cannot be asked.
+    /// As [`count_references`], this one included.
     ///
     /// *Non-blocking.*
-    pub fn is_only_reference(&self) -> bool {
-        door::CALLS
-            .enter()
-            .is_ok_and(|_inside| references(self.raw()) == Ok(1))
+    pub fn references(&self) -> Option<u32> {
+        // SAFETY: this value keeps the buffer live.
+        unsafe { count_references(self.raw()) }
     }
 }
 
@@ -84,6 +82,18 @@ impl Drop for WholeBuffer {
             let _ = unsafe { memory::release(self.raw()) };
         }
     }
+}
+
+/// The driver's count of references to `memory`, unless it cannot be asked. That shows whether a
+/// buffer is in use only where a [`Trial`] has passed.
+///
+/// *Non-blocking.*
+///
+/// # Safety
+/// `memory` is live.
+pub unsafe fn count_references(memory: cl_mem) -> Option<u32> {
+    let _inside = door::CALLS.enter().ok()?;
+    references(memory).ok()
 }
 
 fn references(memory: cl_mem) -> Result<u32, i32> {

@@ -12,6 +12,7 @@ from typing import Any
 import pyopencl as cl
 from pyopencl.array import Array
 
+from . import _native
 from ._errors import UnsupportedError
 
 # mypy would refuse to have their methods replaced.
@@ -73,6 +74,14 @@ def _parameters(function: Callable[..., Any]) -> list[tuple[str, object, object]
     ]
 
 
+def mark(buffer: Any) -> _native.Lease | None:
+    """Returns a buffer's lease, if it has one, and keeps the object from being handed out again."""
+    lease: _native.Lease | None = getattr(buffer, "_gpu_tether", None)
+    if lease is not None:
+        buffer._gpu_tether_is_marked = True
+    return lease
+
+
 @functools.cache
 def watch_releases() -> None:
     """Makes `release` give up the pool's reference along with PyOpenCL's."""
@@ -80,9 +89,10 @@ def watch_releases() -> None:
 
     @functools.wraps(original)
     def release(self: Any) -> None:
-        original(self)
-        if (lease := getattr(self, "_gpu_tether", None)) is not None:
+        # First, so that Ctrl-C cannot leave a released buffer with the pool.
+        if (lease := mark(self)) is not None:
             lease.release()
+        original(self)
 
     _memory_object.release = release
 
@@ -115,8 +125,8 @@ def _escaping(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original, assigned=["__doc__"])
     def wrapper(*arguments: Any, **options: Any) -> Any:
         for argument in (*arguments, *options.values()):
-            if isinstance(argument, cl.Buffer) and hasattr(argument, "_gpu_tether"):
-                argument._gpu_tether.escape()
+            if isinstance(argument, cl.Buffer) and (lease := mark(argument)) is not None:
+                lease.escape()
         return original(*arguments, **options)
 
     return wrapper

@@ -126,7 +126,7 @@ class Allocator(_native.Allocator):
         memory = array.base_data if isinstance(array, Array) else array
         if memory is None:
             return
-        lease = getattr(memory, "_gpu_tether", None)
+        lease = _pyopencl_hooks.mark(memory)
         if lease is None or not self._pool.has_made(lease):
             raise ValueError("the array's memory is not from this allocator")
         lease.escape()

@@ -5,6 +5,7 @@
 mod inbox;
 mod keeper;
 mod pool;
+mod recent;
 mod shelf;
 
 use std::fmt::Write;
@@ -14,11 +15,12 @@ use std::time::{Duration, Instant};
 
 use gpu_tether::backend::check_process;
 use pyo3::exceptions::PyRuntimeError;
-use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit, intern};
 
 use self::keeper::Keeper;
 use self::pool::{Pool, Refusal};
+use self::recent::Recent;
 use self::shelf::Block;
 use crate::SLICE;
 use crate::context::Context;
@@ -34,6 +36,8 @@ pub struct WholePool {
     context: gpu_tether::Context,
     /// `pyopencl.Buffer.from_int_ptr`.
     wrap: Py<PyAny>,
+    recent: Recent,
+    keeps_recent: bool,
 }
 
 #[pymethods]
@@ -56,7 +60,11 @@ impl WholePool {
             unsafe { Pool::new(raw, device, budget, queues) }
         };
         let keeper = Arc::new(Keeper::start(py.detach(make).raise()?)?);
+        // Without the GIL an object's count cannot be relied on, and a site is noted for each owner.
+        let flags: String = py.import("sys")?.getattr("abiflags")?.extract()?;
         Ok(Self {
+            recent: Recent::default(),
+            keeps_recent: !flags.contains('t') && !context.has_diagnostics(),
             keeper,
             context,
             wrap,
@@ -73,6 +81,9 @@ impl WholePool {
         let (py, bytes, pool) = (nbytes.py(), size(nbytes)?, &*self.keeper.pool);
         if bytes == 0 {
             return Ok(None);
+        }
+        if may_wait {
+            self.recent.clear(py);
         }
         let site = site(py, &self.context).filter(|it| !it.is_empty());
         let attempt = || pool.allocate(bytes, site.as_deref());
@@ -128,6 +139,10 @@ impl WholePool {
         self.detached(py, Pool::close)
     }
 
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.recent.traverse(&visit)
+    }
+
     fn has_made(&self, lease: &Lease) -> bool {
         Arc::ptr_eq(&self.keeper, &lease.keeper)
     }
@@ -136,20 +151,28 @@ impl WholePool {
 impl WholePool {
     fn lend<'py>(&self, py: Python<'py>, block: Box<Block>) -> PyResult<Bound<'py, PyAny>> {
         let handle = block.buffer.as_ref().map(|it| it.raw().expose_provenance());
+        let bytes = block.bytes;
         let mut lease = Lease {
             block: Mutex::new(Some(block)),
             keeper: self.keeper.clone(),
         };
         let buffer = self.wrap.bind(py).call1((handle,))?;
-        if !self.keeper.pool.reuses() {
+        let is_pooled = self.keeper.pool.reuses();
+        if !is_pooled {
             let reference = lease.block().as_mut().and_then(|it| it.buffer.take());
             py.detach(|| drop(reference));
         }
         buffer.setattr(intern!(py, "_gpu_tether"), lease)?;
+        let pool = &self.keeper.pool;
+        if self.keeps_recent && is_pooled && (pool.has_one_queue() || pool.trusts_count()) {
+            let counted = handle.filter(|_| !pool.has_one_queue());
+            self.recent.add(&buffer, counted, bytes)?;
+        }
         Ok(buffer)
     }
 
     fn detached<T: Send>(&self, py: Python<'_>, call: fn(&Pool) -> T) -> PyResult<T> {
+        self.recent.clear(py);
         py.detach(|| check_process().map(|()| call(&self.keeper.pool)))
             .raise()
     }
@@ -225,17 +248,20 @@ impl Allocator {
         self.0.set(pool).map_err(refuse)
     }
 
-    /// Reads a count while attached, as PyOpenCL reads the buffer's type a moment later.
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(self.0.get())
+    }
+
+    /// This reads a count while attached, as PyOpenCL does any of a buffer's properties.
     fn __call__<'py>(
         this: &Bound<'py, Self>,
         nbytes: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
         if let Some(whole) = this.get().0.get().map(Py::get)
-            && !whole.context.has_diagnostics()
             && let Ok(bytes) = size(nbytes)
-            && let Some(block) = whole.keeper.pool.try_reuse(bytes)
+            && let Some(buffer) = whole.recent.take(this.py(), bytes)
         {
-            return whole.lend(this.py(), block);
+            return Ok(buffer);
         }
         this.call_method1(intern!(this.py(), "_allocate"), (nbytes,))
     }

@@ -26,8 +26,6 @@ use super::shelf::{Block, Shelf};
 const MOST_IDLE_BYTES: usize = 256 << 20;
 /// How many busy buffers an allocation looks at before it makes a new one.
 const TRIES: usize = 8;
-/// After this many quick allocations, one looks further, for a buffer that was dropped later.
-const QUICK_RUN: u32 = 31;
 const INVALID_BUFFER_SIZE: i64 = -61;
 
 pub struct Pool {
@@ -52,7 +50,6 @@ struct State {
     /// The live bytes and buffers of each site.
     sites: BTreeMap<String, (usize, usize)>,
     drops: u64,
-    quick_run: u32,
     /// The named queues, if there are several.
     queues: Arc<[Queue]>,
     /// They have all passed this many drops.
@@ -119,7 +116,7 @@ impl Pool {
         })
     }
 
-    fn trusts_count(&self) -> bool {
+    pub fn trusts_count(&self) -> bool {
         self.trial.outcome() == Some(Ok(()))
     }
 
@@ -171,34 +168,9 @@ impl Pool {
         Ok(block)
     }
 
-    /// The usual case of `allocate`, with no site. Its one driver call reads a count.
-    pub fn try_reuse(&self, bytes: usize) -> Option<Box<Block>> {
-        if check_process().is_err() || self.is_closed.load(Relaxed) {
-            return None;
-        }
-        let mut state = self.state();
-        if state.quick_run == QUICK_RUN {
-            state.quick_run = 0;
-            return None;
-        }
-        state.quick_run += 1;
-        let (mut block, _) = state.shelf.take_busy(bytes)?;
-        // Counted beforehand, which saves taking the lock again.
-        state.live_bytes += bytes;
-        state.live_buffers += 1;
-        drop(state);
-        if !self.is_free(&block) {
-            let mut state = self.state();
-            state.shelf.put_first(block);
-            let Some(free) = state.shelf.take_free(bytes) else {
-                state.live_bytes -= bytes;
-                state.live_buffers -= 1;
-                return None;
-            };
-            block = free;
-        }
-        (block.has_escaped, block.is_free) = (false, false);
-        Some(block)
+    /// Whether a buffer that has not escaped passes to its next owner with its work pending.
+    pub fn has_one_queue(&self) -> bool {
+        self.promised == 1
     }
 
     /// The most recently dropped of the buffers of this size that are found free.
@@ -244,8 +216,8 @@ impl Pool {
     }
 
     fn is_free(&self, block: &Block) -> bool {
-        let has_passed = || self.promised == 1 || block.dropped.0 <= self.state().passed;
-        let is_unused = || block.buffer.iter().all(WholeBuffer::is_only_reference);
+        let has_passed = || self.has_one_queue() || block.dropped.0 <= self.state().passed;
+        let is_unused = || block.buffer.as_ref().and_then(WholeBuffer::references) == Some(1);
         block.is_free
             || (self.is_in_order(block) && has_passed())
             || (self.trusts_count() && is_unused())

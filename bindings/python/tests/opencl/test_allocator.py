@@ -1,5 +1,6 @@
 """PyOpenCL's allocator and `install`, on the first device of each driver that the loader finds."""
 
+import gc
 import pickle
 import time
 import weakref
@@ -215,6 +216,33 @@ def test_a_buffer_is_reused_where_the_trial_passes_and_is_pyopencls_elsewhere(fi
     assert (stats.driver_memory_calls, stats.free_bytes) == ((1, 4096) if passed else (200, 0))
     allocator.context.trim()
     until(lambda: allocator.context.stats().reserved_bytes == 0)
+
+
+@either_way
+def test_a_small_buffer_comes_again_as_new(first, only_named):
+    allocator = make(first, only_named_queues=only_named)
+    kept = allocator(64)
+    for _ in range(50):
+        allocator(64).note = "mine"
+        assert not hasattr(allocator(64), "note")
+        allocator(64).release()
+        fresh = allocator(64)
+        assert fresh != kept
+        fresh.release()
+
+
+def test_small_buffers_make_room_in_a_shortage(first):
+    allocator = make(first, budget=4096)
+    for nbytes in 1024, 2048, 4096, 4095:
+        assert allocator(nbytes).size == nbytes
+
+
+def test_an_attribute_of_a_buffer_may_lead_back_to_the_allocator(first):
+    allocator = make(first)
+    allocator(64).owner = allocator
+    allocator = weakref.ref(allocator)
+    gc.collect()
+    assert allocator() is None
 
 
 def test_a_long_mapping_does_not_stop_reuse(first):
