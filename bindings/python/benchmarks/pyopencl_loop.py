@@ -15,9 +15,9 @@ import pyopencl as cl
 import pyopencl.array
 import pyopencl.tools
 
-TURNS, STEPS = 1000, 50
-# A step makes three arrays and drops three.
-ALLOCATIONS = 3 * STEPS * TURNS
+TURNS, STEPS = 600, 50
+# A turn has two rounds, and a step makes three arrays and drops three.
+ALLOCATIONS = 2 * 3 * STEPS * TURNS
 TARGET_RATIO, TARGET_REUSE = 1.05, 0.9
 
 
@@ -32,13 +32,19 @@ class Contender:
     def take_turn(self):
         # `install` is for good, so the others get PyOpenCL's own constructor back by hand.
         cl.array.Array.__init__ = self.construct
+        # The first round compiles the kernels, or refills the caches that the others have emptied.
+        self.run_round()
+        self.times.append(self.run_round())
+
+    def run_round(self):
         x, y = self.x, self.y
         wall, cpu = time.perf_counter(), time.process_time()
         for _ in range(STEPS):
             x = (x + y) * y - y
         self.queue.finish()
-        self.times.append((time.perf_counter() - wall, time.process_time() - cpu))
+        times = time.perf_counter() - wall, time.process_time() - cpu
         assert (x.get() == 1).all()
+        return times
 
     def microseconds(self):
         """The median wall and CPU time of one operation."""
@@ -62,9 +68,6 @@ def main():
         ours[name] = Contender(queue, plain, allocator)
 
     everyone = [*theirs.values(), *ours.values()]
-    # The first turn compiles the kernels.
-    everyone[0].take_turn()
-    everyone[0].times.clear()
     for _ in range(TURNS):
         for contender in random.sample(everyone, len(everyone)):
             contender.take_turn()
