@@ -252,18 +252,26 @@ cudaError_t cudaMemset(void *address, int value, size_t bytes) { return cudaMems
 
 // Streams. The stand-in runs work only when someone waits for it, so a priority changes nothing.
 
-cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) { return *least = 0, *greatest = -5, cudaSuccess; }
+cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
+    return *least = 0, *greatest = -5, cudaSuccess;
+}
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority) {
     return HERE(cuStreamCreate(stream, flags) ?: own(streams, *stream, priority));
 }
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) { return cudaStreamCreateWithPriority(stream, flags, 0); }
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) {
+    return cudaStreamCreateWithPriority(stream, flags, 0);
+}
+
 cudaError_t cudaStreamCreate(cudaStream_t *stream) { return cudaStreamCreateWithPriority(stream, 0, 0); }
 cudaError_t cudaStreamDestroy(cudaStream_t stream) { return ON(stream, cuStreamDestroy(stream)); }
 cudaError_t cudaStreamQuery(cudaStream_t stream) { return ON(stream, cuStreamQuery(stream)); }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return ON(stream, cuStreamSynchronize(stream)); }
-cudaError_t cudaStreamGetId(cudaStream_t stream, unsigned long long *id) { return ON(stream, cuStreamGetId(stream, id)); }
+
+cudaError_t cudaStreamGetId(cudaStream_t stream, unsigned long long *id) {
+    return ON(stream, cuStreamGetId(stream, id));
+}
 
 cudaError_t cudaStreamGetDevice(cudaStream_t stream, int *ordinal) {
     unsigned long long id;
@@ -306,7 +314,9 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMo
     return ON(stream, cuStreamBeginCapture(stream, (CUstreamCaptureMode)mode));
 }
 
-cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) { return ON(stream, cuStreamEndCapture(stream, graph)); }
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
+    return ON(stream, cuStreamEndCapture(stream, graph));
+}
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
     return ON(stream, cuStreamIsCapturing(stream, (CUstreamCaptureStatus *)status));
@@ -319,10 +329,14 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCapture
     if (nodes) *nodes = NULL;
     if (edges) *edges = NULL;
     if (count) *count = 0;
-    return ON(stream, cuStreamGetCaptureInfo_v2(stream, (CUstreamCaptureStatus *)status, (cuuint64_t *)id, graph, NULL, NULL));
+    return ON(stream, cuStreamGetCaptureInfo_v2(stream, (CUstreamCaptureStatus *)status, (cuuint64_t *)id,
+                                                graph, NULL, NULL));
 }
 
-cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *nodes, size_t *count) { return HERE(cuGraphGetNodes(graph, nodes, count)); }
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *nodes, size_t *count) {
+    return HERE(cuGraphGetNodes(graph, nodes, count));
+}
+
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return HERE(cuGraphDestroy(graph)); }
 
 // The other flags are about nodes' priorities and launches from a device.
@@ -335,14 +349,20 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t *ready, cudaGraph_t graph, unsi
     return cudaGraphInstantiateWithFlags(ready, graph, flags);
 }
 
-cudaError_t cudaGraphLaunch(cudaGraphExec_t ready, cudaStream_t stream) { return ON(stream, cuGraphLaunch(ready, stream)); }
+cudaError_t cudaGraphLaunch(cudaGraphExec_t ready, cudaStream_t stream) {
+    return ON(stream, cuGraphLaunch(ready, stream));
+}
+
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t ready) { return IN(graphs, ready, cuGraphExecDestroy(ready)); }
 
-cudaError_t cudaUserObjectCreate(cudaUserObject_t *object, void *pointer, cudaHostFn_t destroy, unsigned count, unsigned flags) {
+cudaError_t cudaUserObjectCreate(cudaUserObject_t *object, void *pointer, cudaHostFn_t destroy, unsigned count,
+                                 unsigned flags) {
     return HERE(cuUserObjectCreate(object, pointer, destroy, count, flags));
 }
 
-cudaError_t cudaUserObjectRelease(cudaUserObject_t object, unsigned count) { return HERE(cuUserObjectRelease(object, count)); }
+cudaError_t cudaUserObjectRelease(cudaUserObject_t object, unsigned count) {
+    return HERE(cuUserObjectRelease(object, count));
+}
 
 cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t object, unsigned count, unsigned flags) {
     return HERE(cuGraphRetainUserObject(graph, object, count, flags));
@@ -352,20 +372,26 @@ cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t object
 
 static __thread cudaStream_t launching;
 
-unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) { return launching = stream, 0; }
+unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
+    return launching = stream, 0;
+}
 
 cudaError_t __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared, cudaStream_t *stream) {
     return *stream = launching, cudaSuccess;
 }
 
-cudaError_t __cudaGetKernel(cudaKernel_t *kernel, const void *entry) { return *kernel = (cudaKernel_t)entry, cudaSuccess; }
+cudaError_t __cudaGetKernel(cudaKernel_t *kernel, const void *entry) {
+    return *kernel = (cudaKernel_t)entry, cudaSuccess;
+}
 
-cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block, void **arguments, size_t shared, cudaStream_t stream) {
+cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block, void **arguments, size_t shared,
+                               cudaStream_t stream) {
     return cudaLaunchKernel(kernel, grid, block, arguments, shared, stream);
 }
 
 // The stream must at least be live.
-cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared, cudaStream_t stream) {
+cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared,
+                             cudaStream_t stream) {
     enum cudaStreamCaptureStatus status;
     return cudaStreamIsCapturing(stream, &status);
 }

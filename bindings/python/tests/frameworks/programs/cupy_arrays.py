@@ -5,6 +5,7 @@ import gc
 import importlib
 import sys
 import warnings
+from types import SimpleNamespace
 
 import cupy
 import embedded_runtime
@@ -50,10 +51,7 @@ def scribble(size, stream):
 
 
 def give_back():
-    if rig.is_ours:
-        sys.modules["gpu_tether"].cupy.empty_cache()
-    else:
-        cupy.get_default_memory_pool().free_all_blocks()
+    cupy.get_default_memory_pool().free_all_blocks()
 
 
 @program()
@@ -63,7 +61,7 @@ def bytes_go_there_and_back():
         back = copy(empty(size), cupy.asarray(data)).get()
         expect(f"{size} bytes came back", numpy.array_equal(back, data), True)
     expect("zeros", read(cupy.zeros(MIB, cupy.uint8)), 0)
-    is_ours = cupy.get_default_memory_pool().total_bytes() == 0
+    is_ours = cupy.cuda.get_allocator().__module__ == "gpu_tether.cupy"
     expect("the allocator is the one that was meant", is_ours == rig.is_ours, True)
 
 
@@ -144,6 +142,35 @@ def a_destroyed_external_stream_is_left_alone():
     kept.clear()
     give_back()
     expect("free bytes", rig.free_bytes(), MEMORY)
+
+
+@program()
+def a_borrowed_stream_captures_and_is_destroyed():
+    handle = rig.create_stream()
+    with Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle))) as stream:
+        source = full(MIB, 1)
+        stream.begin_capture()
+        result = copy(empty(MIB), source)
+        graph = stream.end_capture()
+    stream.synchronize()
+    rig.call("cudaStreamDestroy", handle)
+    give_back()
+    graph.launch()
+    expect("a launch", read(result), 1)
+
+
+@program()
+def the_default_pool_counts_and_limits():
+    pool, kept = cupy.get_default_memory_pool(), empty(20 * MIB)
+    empty(40 * MIB)
+    expect("used", pool.used_bytes(), kept.nbytes)
+    expect("the total", pool.total_bytes(), MEMORY - rig.free_bytes())
+    expect("used and free", pool.used_bytes() + pool.free_bytes() - pool.total_bytes(), 0)
+    pool.set_limit(size=100 * MIB)
+    errors = [error_of(empty, it * MIB) for it in (70, 90)]
+    expect("within a limit and beyond it", errors, [None, "OutOfMemoryError"])
+    pool.set_limit(size=0)
+    expect("with no limit", error_of(empty, MOST), None)
 
 
 @program()
