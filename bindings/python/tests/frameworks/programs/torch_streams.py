@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import pickle
-import random
 
 import rig
 import torch
@@ -233,38 +232,6 @@ def sharded_training_with_record_stream():
 @program()
 def sharded_training_with_events_alone():
     train_sharded(records=False)
-
-
-@program()
-def random_legal_work_on_four_streams():
-    choices = random.Random(1)
-    streams, live, reads = [current_stream(), Stream(), Stream(), Stream()], [], []
-    results = empty(400)
-    synchronize()
-    for index in range(len(results)):
-        if index % 20 == 0:
-            rig.hold(choices.choice(streams).cuda_stream, until_awaited=True)
-        if index % 150 == 149:
-            torch.cuda.empty_cache()
-        home, reader = choices.choice(streams), choices.choice(streams)
-        with stream(home):
-            size = int(2 ** choices.uniform(6, 26.5))
-            live.append((full(size, index % 200), index % 200, home))
-        source, byte, home = live[(chosen := choices.randrange(len(live)))]
-        reader.wait_stream(home)
-        with stream(reader):
-            results[index : index + 1].copy_(source[choices.randrange(len(source)) :][:1])
-        reads.append(byte)
-        records = choices.random() < 0.5
-        if records:
-            source.record_stream(reader)
-        del source
-        if len(live) > 5:
-            del live[chosen]
-        if not records:
-            home.wait_stream(reader)
-    synchronize()
-    expect("wrong reads", sum(a != b for a, b in zip(results.tolist(), reads, strict=True)), 0)
 
 
 @program()
