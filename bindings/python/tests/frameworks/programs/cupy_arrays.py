@@ -234,12 +234,67 @@ def a_graphs_scratch_goes_to_no_other_stream():
     expect("free bytes", rig.free_bytes(), MEMORY)
 
 
-@program(installs=True, prepare=lambda: importlib.import_module("torch"))
-def arrays_and_tensors_share_a_process(install):
-    torch = sys.modules["torch"]
+@program()
+def captures_reuse_the_warm_ups_memory_and_each_others():
+    with new_stream() as stream:
+        source, result, graphs = empty(MIB), empty(MIB), []
+        for index in range(5):
+            if index > 0:
+                stream.begin_capture()
+            copy(result, copy(empty(MOST)[-MIB:], source))
+            if index > 0:
+                graphs.append(stream.end_capture())
+        for byte, graph in enumerate(graphs):
+            source.data.memset_async(byte, MIB)
+            graph.launch()
+            expect("a launch", read(result), byte)
+
+
+@program(installs=True)
+def what_came_before_install_still_holds(install):
+    older = full(MOST, 1)
+    cupy.get_default_memory_pool().set_limit(size=MOST + 64 * MIB)
+    install()
+    expect("beyond the older limit", error_of(empty, 128 * MIB), "OutOfMemoryError")
+    expect("the older array", read(older[-MIB:]), 1)
+    del older
+    expect("an array that needs its memory", read(full(MOST, 2)[-MIB:]), 2)
+
+
+def import_torch():
+    return importlib.import_module("torch")
+
+
+def install_both(install):
     install()
     if rig.is_ours:
         sys.modules["gpu_tether"].torch.install()
+    return import_torch()
+
+
+@program(installs=True, prepare=import_torch)
+def pytorch_takes_no_graphs_scratch(install):
+    warnings.simplefilter("ignore", DeprecationWarning)
+    torch = install_both(install)
+    pytorchs = torch.cuda.Stream()
+    for stream in new_stream(), Stream.ptds, cupy.cuda.ExternalStream(pytorchs.cuda_stream):
+        with stream:
+            source, result = full(48 * MIB, 1), empty(48 * MIB)
+            stream.begin_capture()
+            copy(result, copy(empty(48 * MIB), source))
+            graph = stream.end_capture()
+            torch.cuda.empty_cache()
+            with torch.cuda.stream(pytorchs):
+                tensor = torch.full([48 * MIB], 2, dtype=torch.uint8).cuda()
+            graph.launch()
+            expect(
+                "a launch and a tensor", (read(result), rig.uniform(tensor.cpu().numpy())), (1, 2)
+            )
+
+
+@program(installs=True, prepare=import_torch)
+def arrays_and_tensors_share_a_process(install):
+    torch = install_both(install)
     side = torch.cuda.Stream()
     for size in SIZES:
         tensor, result = torch.from_dlpack(full(size, 1)).clone(), empty(size)

@@ -86,6 +86,20 @@ def graphs_of_one_pool_share_their_scratch():
 
 
 @program()
+def each_warm_ups_result_is_dropped_in_its_capture():
+    side, pool, graphs = Stream(), torch.cuda.graph_pool_handle(), []
+    for byte in range(12):
+        with stream(side):
+            result = full(MEMORY // 8, 0xDD)
+        with torch.cuda.graph(graph := CUDAGraph(), pool, side):
+            result = full(MEMORY // 8, byte)
+        graph.replay()
+        expect("a replay", read(result[-MIB:]), byte)
+        graphs.append(graph)
+        del result
+
+
+@program()
 def graphs_of_two_pools_replay_at_once():
     for size in SIZES:
         sides, graphs = [Stream(), Stream()], []
@@ -311,3 +325,14 @@ def each_device_has_graphs():
             replay(graph, source, result, len(graphs))
         del graph, result, graphs[-1]
         empty_cache()
+
+
+@program(devices=[2])
+def a_capturing_stream_of_another_device_is_recorded():
+    recorded, source = empty(MEMORY * 3 // 4, "cuda:0"), empty(MIB, "cuda:1")
+    with torch.cuda.device(1), torch.cuda.graph(graph := CUDAGraph(), stream=Stream()):
+        result = source.clone()
+        recorded.record_stream(current_stream())
+    del recorded
+    expect("a tensor that needs its memory", read(full(MEMORY * 3 // 4, 1)[:MIB]), 1)
+    replay(graph, source, result, 2)

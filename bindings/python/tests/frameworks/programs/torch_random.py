@@ -6,7 +6,7 @@ import random
 import rig
 import torch
 from rig import MEMORY, MIB, expect, program
-from tensors import empty, full
+from tensors import empty, fill, full
 from torch.cuda import CUDAGraph, ExternalStream, Stream, current_stream, stream
 
 STEPS = 300
@@ -18,6 +18,7 @@ class Walk:
     def __init__(self, seed, streams, capturing):
         self.random, self.streams, self.capturing = random.Random(seed), streams, capturing
         self.live, self.graphs, self.results, self.right = [], [], empty(STEPS), {}
+        self.spare = empty(1)
         torch.cuda.synchronize()
 
     def size(self):
@@ -49,7 +50,8 @@ class Walk:
         with stream(self.capturing):
             (graph := CUDAGraph()).capture_begin(pool)
             try:
-                source[:1].clone()
+                # PyTorch warns of an empty graph, which running out would leave.
+                fill(self.spare, 0)
                 result = full(self.size(), 0xDD)[:1].copy_(source[:1]).clone()
                 del self.live[3:]
             finally:

@@ -186,6 +186,8 @@ def raw_allocations_follow_the_stream_that_they_name():
         scribble(MIB)
     side.synchronize()
     expect("a pending read", read(result), 1)
+    for address in [torch.cuda.caching_allocator_alloc(0) for _ in range(2)]:
+        expect("freeing no bytes", rig.error_of(torch.cuda.caching_allocator_delete, address), None)
 
 
 def train_sharded(*, records):
