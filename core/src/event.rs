@@ -75,12 +75,12 @@ impl Event {
         Ok(Descriptor(descriptor))
     }
 
-    /// A number that names the queue within the process, and the tick. The events of one queue finish
-    /// in the order of their ticks.
+    /// Numbers that name the context and the queue within the process, and the tick. The events of one
+    /// queue finish in the order of their ticks.
     ///
     /// *Finalizer-safe.*
-    pub fn position(&self) -> (u64, u64) {
-        (self.lane.id, self.tick.0)
+    pub fn position(&self) -> (u64, u64, u64) {
+        (self.lane.shared.id, self.lane.id, self.tick.0)
     }
 
     /// Says where the work was submitted, for a binding whose caller is not in Rust.

@@ -6,13 +6,15 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use gpu_tether::backend::check_process;
-use gpu_tether::{Context, Result};
+use gpu_tether::{Context, Release, Result};
 use gpu_tether_cuda::keep_until_idle;
 use gpu_tether_dynamic::Buffer;
 
 /// A wait is due when it would free this much, or end this many loans.
 const MOST_BYTES: usize = 64 << 20;
 const MOST_LOANS: usize = 1024;
+/// How many pledges each loan pays to have weighed, so that many live exports cost no more than few.
+const PLEDGES_PER_LOAN: usize = 64;
 
 #[derive(Default)]
 pub struct Backlog {
@@ -26,6 +28,9 @@ pub struct Backlog {
 struct State {
     /// By address, the one handle to a buffer that its unreleased loans share.
     pledges: HashMap<usize, Weak<Buffer>>,
+    /// Since the pledges were last weighed: how many loans there were, and the bytes of new pledges.
+    loans: usize,
+    new_bytes: usize,
     /// Lives until the latest wait has ended.
     wait: Weak<()>,
 }
@@ -36,15 +41,17 @@ impl Backlog {
         let mut state = self.state()?;
         let known = state.pledges.entry(buffer.region().address).or_default();
         let pledge = known.upgrade().filter(|it| it.is(buffer));
+        let new_bytes = if pledge.is_none() { buffer.len() } else { 0 };
         let pledge = pledge.unwrap_or_else(|| Arc::new(buffer.clone()));
         *known = Arc::downgrade(&pledge);
+        state.loans += 1;
+        state.new_bytes += new_bytes;
         drop(state);
         let kept = keep_until_idle(context, (pledge, self.unreleased.clone()))?;
         Ok((kept, buffer.clone(), self.running.clone()))
     }
 
     /// Whether a wait is worth its cost. None is while the last goes on: the pool grows instead.
-    #[inline]
     pub fn is_due(&self) -> bool {
         let [unreleased, running] = [&self.unreleased, &self.running].map(Arc::strong_count);
         unreleased > running && self.weigh(unreleased - running) == Ok(true)
@@ -55,6 +62,11 @@ impl Backlog {
         if state.wait.strong_count() > 0 {
             return Ok(false);
         }
+        let is_paid_for = state.loans.max(1) * PLEDGES_PER_LOAN >= state.pledges.len();
+        if !is_paid_for && state.new_bytes < MOST_BYTES {
+            return Ok(ended >= MOST_LOANS);
+        }
+        (state.loans, state.new_bytes) = (0, 0);
         let mut bytes = 0;
         state.pledges.retain(|_, pledge| {
             let buffer = pledge.upgrade();
@@ -69,7 +81,9 @@ impl Backlog {
     pub fn start_wait(&self, context: &Context) -> Result<()> {
         let marker = Arc::new(());
         self.state()?.wait = Arc::downgrade(&marker);
-        drop(keep_until_idle(context, marker)?);
+        // The first has the wait made even if all that is due was left by one that failed.
+        drop(keep_until_idle(context, ())?);
+        drop(context.tether(marker, Release::Stalling)?);
         context.start_stalling_releases()
     }
 

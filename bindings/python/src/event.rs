@@ -20,30 +20,33 @@ pub struct Event(pub gpu_tether::Event);
 #[pymethods]
 impl Event {
     fn poll(&self, py: Python<'_>) -> PyResult<bool> {
-        report(py, py.detach(|| self.0.poll()).raise()?)
+        self.report(py, py.detach(|| self.0.poll()).raise()?)
     }
 
     fn wait(&self, py: Python<'_>, seconds: f64) -> PyResult<bool> {
         let outcome = py.detach(|| self.0.wait_with(slice(seconds)));
-        report(py, unless_cut_short(outcome)?.is_some())
+        self.report(py, unless_cut_short(outcome)?.is_some())
     }
 
     fn keep_alive(
         &self,
         py: Python<'_>,
         object: Py<PyAny>,
-        probe: Option<Py<PyAny>>,
+        foreign: Option<kept::Foreign>,
     ) -> PyResult<()> {
-        kept::keep(py, &self.0, object, probe)
+        kept::keep(py, &self.0, object, foreign)
     }
 }
 
-/// Nobody hears that work has finished before what was kept for it has been dropped.
-fn report(py: Python<'_>, is_finished: bool) -> PyResult<bool> {
-    if is_finished {
-        kept::drop_finished(py)?;
+impl Event {
+    /// Nobody hears that work has finished while a buffer export is still kept for it.
+    fn report(&self, py: Python<'_>, is_finished: bool) -> PyResult<bool> {
+        if is_finished {
+            let (context, ..) = self.0.position();
+            kept::strip_finished(py, context..=context)?;
+        }
+        Ok(is_finished)
     }
-    Ok(is_finished)
 }
 
 /// Readable while it has tokens of events that may have finished.
@@ -107,7 +110,7 @@ impl Bell {
         match py.detach(|| Pin::new(&mut future).poll(&mut task::Context::from_waker(&waker))) {
             Poll::Ready(outcome) => {
                 outcome.raise()?;
-                report(py, true).map(|_| None)
+                event.report(py, true).map(|_| None)
             }
             Poll::Pending => Ok(Some(Watch { _future: future })),
         }

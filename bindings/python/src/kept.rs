@@ -2,11 +2,14 @@
 //!
 //! 1. No reference count changes on a library thread, or inside the library. The core keeps only a
 //!    [`Ticket`], whose release marks its object as due, for a Python thread to drop.
-//! 2. Whoever learns that work has finished may count on its objects being gone, and so drops them
-//!    itself, ahead of the core. An object stays in the table until its drop has ended.
+//! 2. Whoever learns that work has finished may count on its buffer exports having ended, and so
+//!    *strips* those objects itself, ahead of the core. That runs no user code: what might is left for
+//!    the thread that drains the owner.
+//! 3. An object stays in the table until its drop has ended, so that others can wait for that.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::mem::ManuallyDrop;
+use std::mem::{self, ManuallyDrop};
+use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
@@ -18,40 +21,44 @@ use gpu_tether_dynamic::Buffer;
 use pyo3::prelude::*;
 
 use crate::error::Raise;
+use crate::exports;
 
-/// How long another thread's drop is waited for. Its finalizer may want a lock that the waiter holds.
-const DROP_LIMIT: Duration = Duration::from_secs(1);
-/// Where the owners of imported memory are filed, for which no event stands.
-const NO_QUEUE: u64 = u64::MAX;
+/// How long another thread's strip is waited for. It may have been stopped by the interpreter's exit.
+const STRIP_LIMIT: Duration = Duration::from_secs(1);
+/// The same for a drop, whose finalizer may want a lock that the waiter holds.
+const DROP_LIMIT: Duration = Duration::from_millis(100);
 
 static OWNER: LazyLock<Owner> = LazyLock::new(Owner::new);
 static TABLE: Mutex<Table> = Mutex::new(Table {
     entries: BTreeMap::new(),
+    exporting: BTreeMap::new(),
     due: BTreeSet::new(),
     witnesses: Vec::new(),
     serial: 0,
 });
 
-/// A queue, a tick and a serial number, so that each queue's objects lie in the order of its work.
-type Key = (u64, u64, u64);
+/// An event's position and a serial number, so that a queue's objects lie in the order of its work.
+type Key = ((u64, u64, u64), u64);
+
+/// For work that another library has enqueued: a callable that may know of its end before the event
+/// does, and an object of that library's which has a buffer export.
+pub type Foreign = (Py<PyAny>, Py<PyAny>);
 
 struct Table {
-    entries: BTreeMap<Key, Entry>,
+    entries: BTreeMap<Key, State>,
+    /// The entries that have exports and have not been stripped, with their events and probes.
+    exporting: BTreeMap<Key, (Event, Option<Py<PyAny>>)>,
     /// Draining the owner fills these two, and `drop_due` drains them.
     due: BTreeSet<Key>,
     witnesses: Vec<Py<Witness>>,
     serial: u64,
 }
 
-struct Entry {
-    event: Option<Event>,
-    /// A callable that may know of the end of the work before the event does.
-    probe: Option<Py<PyAny>>,
-    state: State,
-}
-
 enum State {
-    Held { _object: Py<PyAny> },
+    /// The object, and another library's export of it.
+    Whole(Py<PyAny>, Option<Py<PyAny>>),
+    Stripping(ThreadId, Instant),
+    Stripped(Vec<Py<PyAny>>),
     Dropping(ThreadId, Instant),
 }
 
@@ -71,19 +78,19 @@ impl Ticket {
         py: Python<'_>,
         object: Py<PyAny>,
         event: Option<&Event>,
-        probe: Option<Py<PyAny>>,
+        foreign: Option<Foreign>,
     ) -> PyResult<Self> {
         let witness = Py::new(py, Witness)?;
-        let (queue, tick) = event.map_or((NO_QUEUE, 0), Event::position);
+        let exporting =
+            event.filter(|_| foreign.is_some() || exports::pin(object.bind(py)).frees_export);
+        let (probe, export) = foreign.unzip();
         let mut table = table();
         table.serial += 1;
-        let key = (queue, tick, table.serial);
-        let entry = Entry {
-            event: event.cloned(),
-            probe,
-            state: State::Held { _object: object },
-        };
-        table.entries.insert(key, entry);
+        let key = (event.map(Event::position).unwrap_or_default(), table.serial);
+        table.entries.insert(key, State::Whole(object, export));
+        table
+            .exporting
+            .extend(exporting.map(|event| (key, (event.clone(), probe))));
         Ok(Self(key, Some(witness)))
     }
 
@@ -110,16 +117,16 @@ pub fn keep(
     py: Python<'_>,
     event: &Event,
     object: Py<PyAny>,
-    probe: Option<Py<PyAny>>,
+    foreign: Option<Foreign>,
 ) -> PyResult<()> {
     let object = ManuallyDrop::new(object);
     check_process().raise()?;
-    let ticket = Ticket::file(py, ManuallyDrop::into_inner(object), Some(event), probe)?;
+    let ticket = Ticket::file(py, ManuallyDrop::into_inner(object), Some(event), foreign)?;
     match event.keep_alive(ticket, Release::ByOwner(OWNER.clone())) {
         Ok(()) => Ok(()),
         Err(refused) if refused.error == Error::Closed => refused.value.cancel(py),
         Err(refused) => {
-            std::mem::forget(refused.value);
+            mem::forget(refused.value);
             Err(refused.error).raise()
         }
     }
@@ -147,64 +154,119 @@ pub unsafe fn import(
     })
 }
 
-/// Drops an object, or waits for the thread that is dropping it.
-fn end(py: Python<'_>, key: Key) -> PyResult<()> {
-    let me = thread::current().id();
+/// Waits for as long as another thread has the entry in a state that `since` gives the start of.
+fn await_other(
+    py: Python<'_>,
+    key: Key,
+    limit: Duration,
+    since: impl Fn(&State) -> Option<(ThreadId, Instant)>,
+) -> MutexGuard<'static, Table> {
     loop {
-        let mut guard = table();
-        let Some(Entry { state, .. }) = guard.entries.get_mut(&key) else {
-            return Ok(());
-        };
-        if let State::Dropping(by, since) = *state {
-            drop(guard);
-            if by == me || since.elapsed() > DROP_LIMIT {
-                return Ok(());
-            }
-            py.detach(|| thread::sleep(Duration::from_micros(50)));
-            py.check_signals()?;
-            continue;
+        let guard = table();
+        match guard.entries.get(&key).and_then(&since) {
+            Some((by, since)) if by != thread::current().id() && since.elapsed() < limit => {}
+            _ => return guard,
         }
-        let held = std::mem::replace(state, State::Dropping(me, Instant::now()));
         drop(guard);
-        drop(held);
-        // A finalizer may have forked.
-        check_process().raise()?;
-        let mut guard = table();
-        guard.due.remove(&key);
-        let _entry = guard.entries.remove(&key);
-        drop(guard);
-        return Ok(());
+        py.detach(|| thread::sleep(Duration::from_micros(50)));
     }
 }
 
-/// Drops every object whose work has finished, on any queue: one event can vouch for many (2).
-#[pyfunction]
-pub fn drop_finished(py: Python<'_>) -> PyResult<()> {
+/// Ends the buffer exports of an object whose work has finished (2).
+fn strip(py: Python<'_>, key: Key) {
+    let mut guard = await_other(py, key, STRIP_LIMIT, |state| match *state {
+        State::Stripping(by, since) => Some((by, since)),
+        _ => None,
+    });
+    if !guard.exporting.contains_key(&key) {
+        return;
+    }
+    let Some(state @ State::Whole(..)) = guard.entries.get_mut(&key) else {
+        return;
+    };
+    let whole = mem::replace(
+        state,
+        State::Stripping(thread::current().id(), Instant::now()),
+    );
+    drop(guard);
+    let State::Whole(object, export) = whole else {
+        unreachable!("matched above");
+    };
+    let pins = exports::pin(object.bind(py));
+    drop((export, object));
+    let mut guard = table();
+    guard.entries.insert(key, State::Stripped(pins.objects));
+    let _probe = guard.exporting.remove(&key);
+    drop(guard);
+}
+
+/// Drops an object, or waits for the thread that is dropping it (3).
+fn end(py: Python<'_>, key: Key) -> PyResult<()> {
+    strip(py, key);
+    let mut guard = await_other(py, key, DROP_LIMIT, |state| match *state {
+        State::Dropping(by, since) => Some((by, since)),
+        _ => None,
+    });
+    let Some(state @ (State::Whole(..) | State::Stripped(_))) = guard.entries.get_mut(&key) else {
+        return Ok(());
+    };
+    let held = mem::replace(
+        state,
+        State::Dropping(thread::current().id(), Instant::now()),
+    );
+    drop(guard);
+    match held {
+        State::Stripped(objects) => drop(objects),
+        whole => drop(whole),
+    }
+    // A finalizer may have forked.
+    check_process().raise()?;
+    let mut guard = table();
+    guard.due.remove(&key);
+    guard.entries.remove(&key);
+    Ok(())
+}
+
+/// Strips each object whose work has finished, in the `contexts` with these numbers. An event of one
+/// queue can vouch for the work of others.
+pub fn strip_finished(py: Python<'_>, contexts: RangeInclusive<u64>) -> PyResult<()> {
     // In a forked child they are abandoned.
     if check_process().is_err() {
         return Ok(());
     }
-    let mut from = (0, 0, 0);
-    while let Some((key @ (queue, tick, serial), event, probe)) = first_from(py, from) {
+    let mut from = ((*contexts.start(), 0, 0), 0);
+    while let Some((key, event, probe)) = first_from(py, from)
+        && let (position @ (context, queue, _), serial) = key
+        && contexts.contains(&context)
+    {
         let is_finished = py.detach(|| event.poll()) == Ok(true)
             || probe.map_or(Ok(false), |it| it.bind(py).call0()?.is_truthy())?;
         from = if is_finished {
-            end(py, key)?;
-            (queue, tick, serial + 1)
+            strip(py, key);
+            (position, serial + 1)
         } else {
-            (queue + 1, 0, 0)
+            ((context, queue + 1, 0), 0)
         };
     }
     Ok(())
+}
+
+/// The same in every context.
+#[pyfunction]
+pub fn end_finished_exports(py: Python<'_>) -> PyResult<()> {
+    strip_finished(py, 0..=u64::MAX)
 }
 
 fn first_from(py: Python<'_>, from: Key) -> Option<(Key, Event, Option<Py<PyAny>>)> {
     // The caller goes on to run Python code.
     crate::exit::guard_thread();
     let table = table();
-    let (key, entry) = table.entries.range(from..).next()?;
-    let probe = entry.probe.as_ref().map(|it| it.clone_ref(py));
-    Some((*key, entry.event.clone()?, probe))
+    let (key, (event, probe)) = table.exporting.range(from..).next()?;
+    Some((
+        *key,
+        event.clone(),
+        probe.as_ref().map(|it| it.clone_ref(py)),
+    ))
 }
 
 /// A descriptor that is readable while objects are due. The owner keeps it open for good.
@@ -221,11 +283,6 @@ pub fn drop_due(py: Python<'_>) -> PyResult<Vec<Py<Witness>>> {
     // The last release of a context ends it, which may wait for its driver.
     py.detach(|| OWNER.drain()).raise()?;
     let due = table().due.clone();
-    // Nothing would announce the rest again, so a signal has to wait for them.
-    let mut outcome = Ok(());
-    for key in due {
-        outcome = outcome.and(check_process().raise().and_then(|()| end(py, key)));
-    }
-    outcome?;
-    Ok(std::mem::take(&mut table().witnesses))
+    due.into_iter().try_for_each(|key| end(py, key))?;
+    Ok(mem::take(&mut table().witnesses))
 }

@@ -12,6 +12,7 @@ mod dlpack;
 mod error;
 mod event;
 mod exit;
+mod exports;
 mod frameworks;
 mod kept;
 mod kernel;
@@ -51,6 +52,7 @@ fn unless_cut_short<T>(outcome: gpu_tether::Result<T>) -> PyResult<Option<T>> {
 #[pymodule(gil_used = false)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     exit::register();
+    exports::lookups(module.py())?;
     error::import_exceptions(module.py());
     frameworks::register(module.py())?;
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
@@ -77,5 +79,5 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(dlpack::make_capsule, module)?)?;
     module.add_function(wrap_pyfunction!(kept::due_descriptor, module)?)?;
     module.add_function(wrap_pyfunction!(kept::drop_due, module)?)?;
-    module.add_function(wrap_pyfunction!(kept::drop_finished, module)?)
+    module.add_function(wrap_pyfunction!(kept::end_finished_exports, module)?)
 }

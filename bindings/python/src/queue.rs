@@ -64,25 +64,12 @@ impl Queue {
         nbytes: &Bound<'py, PyAny>,
         label: Option<&str>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (
-            py,
-            Self {
-                queue,
-                context,
-                ledger,
-                ..
-            },
-        ) = (this.py(), this.get());
+        let (py, Self { queue, context, .. }) = (this.py(), this.get());
         let bytes = size(nbytes)?;
         // `try_alloc` waits for no device, but may call a driver that a release has stalled.
         let allocated = match queue.try_reuse(bytes) {
             Some(buffer) => Ok(buffer),
-            None => {
-                if ledger.backlog.is_due() {
-                    this.call_method0(intern!(py, "_reclaim_exports"))?;
-                }
-                py.detach(|| queue.try_alloc(bytes))
-            }
+            None => py.detach(|| queue.try_alloc(bytes)),
         };
         match allocated {
             Err(Error::OutOfMemory(_) | Error::BackPressure) => {
@@ -180,21 +167,21 @@ impl Queue {
     }
 
     /// Makes this queue wait for all that another library's stream holds.
-    fn _follow(&self, py: Python<'_>, stream: usize) -> PyResult<Event> {
-        // SAFETY: the stream is one that a framework or a producer has just named.
-        self.enqueue(py, || unsafe {
-            visit(&self.context, stream, |it| {
-                self.queue.wait_for(&it.event()?)
-            })
+    fn _follow(&self, py: Python<'_>, stream: usize, is_implied: bool) -> PyResult<Option<Event>> {
+        self.visit(py, stream, is_implied, |it| {
+            self.queue.wait_for(&it.event()?)
         })
     }
 
     /// Makes another library's stream wait for `event`.
-    fn _hold_back(&self, py: Python<'_>, stream: usize, event: &Event) -> PyResult<Event> {
-        // SAFETY: the stream is one that a framework or a consumer has just named.
-        self.enqueue(py, || unsafe {
-            visit(&self.context, stream, |it| it.wait_for(&event.0))
-        })
+    fn _hold_back(
+        &self,
+        py: Python<'_>,
+        stream: usize,
+        event: &Event,
+        is_implied: bool,
+    ) -> PyResult<Option<Event>> {
+        self.visit(py, stream, is_implied, |it| it.wait_for(&event.0))
     }
 
     fn _import(
@@ -210,6 +197,21 @@ impl Queue {
 }
 
 impl Queue {
+    /// A stream that nobody has named may be another context's, and is then left out.
+    fn visit(
+        &self,
+        py: Python<'_>,
+        stream: usize,
+        is_implied: bool,
+        call: impl FnOnce(&gpu_tether::Queue) -> gpu_tether::Result<gpu_tether::Event> + Send,
+    ) -> PyResult<Option<Event>> {
+        // SAFETY: the stream is one that a framework, a producer or a consumer has just given.
+        self.submit(py, || match unsafe { visit(&self.context, stream, call) } {
+            Err(Error::WrongContext) if is_implied => Ok(None),
+            other => other.map(Event).map(Some),
+        })
+    }
+
     /// Makes a call that an open submission could refuse, detached from the interpreter.
     pub fn submit<T: Send>(
         &self,

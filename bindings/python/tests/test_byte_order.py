@@ -30,7 +30,7 @@ def test_every_way_in_gives_native_elements_and_the_same_array_back(dtype):
     assert_array_equal(queue.download(buffer, native).wait(), sent.astype(native), strict=True)
 
     row = sent[0].copy()
-    for target in queue.alloc(row.nbytes), queue.empty(3, dtype), queue.empty(3, native):
+    for target in queue.empty(3, dtype), queue.empty(3, native):
         queue.upload_into(row, target)
         assert bytes_of(queue, target) == row.astype(native).tobytes()
         queue.fill(target, row[1])
@@ -49,6 +49,23 @@ def test_bytes_are_not_guessed_to_be_in_either_order(queue):
     for buffer in queue.alloc(8), queue.upload(bytes(8)), queue.empty(2, "f4"):
         with pytest.raises(ValueError, match="native byte order"):
             queue.download(buffer, OTHER)
+    typed = queue.empty(2, OTHER)
+    for call, *arguments in [
+        (queue.upload_into, bytes(8), typed),
+        (queue.upload_into, np.zeros(2, OTHER), queue.alloc(8)),
+        (queue.fill, typed, b"abcd"),
+        (queue.copy, queue.alloc(8), typed),
+        (queue.copy, typed, queue.alloc(8)),
+    ]:
+        with pytest.raises(ValueError, match="native byte order"):
+            call(*arguments)
+
+
+@pytest.mark.parametrize("element", [np.dtype("i4"), OTHER])
+def test_elements_that_are_arrays_add_their_dimension_once(queue, element):
+    buffer = queue.empty(4, (element, 3))
+    queue.fill(buffer.view(0), np.int32(7))
+    assert_array_equal(queue.download(buffer).wait(), np.full((4, 3), 7, element), strict=True)
 
 
 def test_a_kernel_reads_and_writes_the_values(pocl):

@@ -1,9 +1,11 @@
-"""Whoever learns that work has finished finds that what was kept for it has been let go."""
+"""Whoever learns that work has finished finds that no buffer export is kept for it."""
 
 import asyncio
 import mmap
 import threading
+import weakref
 
+import numpy as np
 import pytest
 import rig
 
@@ -37,7 +39,7 @@ def test_host_memory_is_free_once_its_work_is_known_to_be_done(backend, way):
         with rig.hold(queue):
             event = queue.upload_into(mapping, queue.alloc(64))
             event.keep_alive(memoryview(mapping))
-            event.keep_alive(memoryview(growing))
+            event.keep_alive({"parts": [(np.frombuffer(growing)[1:], rig.Cycle(None))]})
             assert not event.poll()
             with pytest.raises(BufferError):
                 mapping.close()
@@ -64,23 +66,47 @@ def test_a_wait_leaves_what_unfinished_work_uses(context, queue):
             growing.clear()
 
 
-def test_a_finalizer_may_wait_and_may_want_a_lock_that_a_waiter_holds():
-    queue = rig.open_context("mock").queue()
-    lock, began, ended = threading.Lock(), threading.Event(), threading.Event()
+def finalized(value, callback):
+    weakref.finalize(value, callback)
+    return value
 
-    class Value:
-        def __del__(self):
-            queue.event().wait()
-            began.set()
-            with lock:
-                ended.set()
+
+def ending_in(callback):
+    return type("Ender", (bytearray,), {"__del__": lambda _: callback()})(8)
+
+
+VALUES = {
+    "array": lambda callback: finalized(np.zeros(1), callback),
+    "view": lambda callback: finalized(memoryview(bytearray(1)), callback),
+    "exporter": lambda callback: memoryview(ending_in(callback)),
+    "base": lambda callback: np.frombuffer(ending_in(callback))[:],
+    "element": lambda callback: np.array([finalized(Plain(), callback)]),
+    "key": lambda callback: {finalized(Plain(), callback): 1},
+}
+
+
+class Plain:
+    pass
+
+
+@pytest.mark.parametrize("kind", VALUES)
+@pytest.mark.parametrize("way", ["wait", "poll", "await", "stats"])
+def test_a_waiter_runs_no_finalizer_and_waits_for_none(way, kind):
+    queue = rig.open_context("mock").queue()
+    lock, ended, growing = threading.Lock(), threading.Event(), bytearray(1)
+
+    def finalize():
+        with lock:
+            ended.set()
+
+    def keep():
+        queue.event().keep_alive([VALUES[kind](finalize), memoryview(growing)])
 
     with lock:
-        # With no GIL, the thread that made an object would be the one to end it.
-        maker = threading.Thread(target=lambda: queue.event().keep_alive(Value()))
         with rig.hold(queue):
-            maker.start()
+            # With no GIL, the thread that made an object would be the one to end it.
+            (maker := threading.Thread(target=keep)).start()
             maker.join()
-        began.wait()
-        queue.event().wait()
+        WAYS[way](queue, queue.event())
+        growing.clear()
     ended.wait()

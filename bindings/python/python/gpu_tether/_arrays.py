@@ -12,12 +12,15 @@ from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ._native import Buffer
-
 Shape: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
 # The most that one native call copies on the host, so that signals are answered between calls.
 PART_BYTES = 8 << 20
+
+_BYTES_HAVE_NO_ORDER = (
+    "plain bytes cannot be paired with elements that are not in the native byte order; give both "
+    "sides a dtype, as `numpy.frombuffer` and `Queue.empty` do"
+)
 
 
 class Layout(NamedTuple):
@@ -42,8 +45,8 @@ def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.isnative and dtype.kind != "V" else dtype.newbyteorder("=")
 
 
-def on_device(buffer: Buffer) -> Layout | None:
-    return buffer._layout and buffer._layout.on_device()
+def is_swapped(layout: Layout | None) -> bool:
+    return layout is not None and native(layout.dtype) != layout.dtype
 
 
 def plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
@@ -133,6 +136,14 @@ def strided(dtype: np.dtype[Any], shape: Shape, given: Sequence[int] | None, ste
     )
 
 
+def check_copy(source: Layout | None, destination: Layout | None) -> None:
+    """As `check_alike`, for a copy to a buffer, which converts the byte order."""
+    sides = source, destination
+    if any(map(is_swapped, sides)) and any(it is None or it.dtype == np.uint8 for it in sides):
+        raise ValueError(_BYTES_HAVE_NO_ORDER)
+    check_alike(source and source.on_device(), destination and destination.on_device())
+
+
 def check_alike(source: Layout | None, destination: Layout | None) -> None:
     """Refuses a copy after which the destination would read as other values than the source."""
     if (
@@ -152,6 +163,8 @@ def check_alike(source: Layout | None, destination: Layout | None) -> None:
 def pattern(value: Any, layout: Layout | None) -> bytes:
     """The bytes of one element of a fill."""
     if isinstance(value, bytes):
+        if is_swapped(layout):
+            raise ValueError(_BYTES_HAVE_NO_ORDER)
         return value
     if np.ndim(value):
         raise ValueError("a fill takes one value; upload an array instead")

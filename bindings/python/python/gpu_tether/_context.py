@@ -141,7 +141,7 @@ class Context:
         """Takes stock, counting every drop so far. Non-blocking."""
         # The figures may show that work has finished.
         stats = _stats.from_figures(*self._native.stats())
-        _native.drop_finished()
+        _native.end_finished_exports()
         return stats
 
     def snapshot(self) -> Snapshot:

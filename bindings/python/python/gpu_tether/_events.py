@@ -31,7 +31,8 @@ class Event:
     def keep_alive(self, value: object) -> None:
         """Holds a reference to `value` until the work has finished. Non-blocking.
 
-        It is gone by the time a wait or a poll says so. Otherwise a daemon thread drops it.
+        A daemon thread then drops it, with no further call. A `memoryview` or a NumPy array in it
+        has let go of its `mmap` or `bytearray` by the time a wait or a poll says so.
         """
         _kept.keep(self._native, value)
 
@@ -68,7 +69,7 @@ class Download:
             array = np.empty(layout.shape, _arrays.native(layout.dtype), layout.order)
             for offset, part in _arrays.parts(array, _arrays.PART_BYTES):
                 staged.read(offset, part)
-            self._arrays.append(array.astype(layout.dtype, copy=False))
+            self._arrays.append(array.astype(layout.dtype.base, copy=False))
             self._staged = None
         return self._arrays[0]
 

@@ -8,13 +8,12 @@ one, or an adopted one. Any other ends when the whole device has been idle.
 import contextlib
 from typing import TYPE_CHECKING, Any
 
-from . import _arrays, _dlpack, _native, _patience, _streams
+from . import _arrays, _captures, _dlpack, _native, _patience, _streams
 from ._arrays import Layout
 from ._errors import CapturingError
 from ._native import Buffer
 
 if TYPE_CHECKING:
-    from ._context import Context
     from ._queue import Queue
 
 # Seconds for which a caller stays with a wait for the whole device, before the pool grows instead.
@@ -86,7 +85,7 @@ class Export:
             # What is being captured has not run, so no other stream can wait for it.
             streams = set() if queue._is_capturing() else streams
         for stream in streams:
-            if loan := self._lend(buffer, stream):
+            if loan := self._lend(buffer, stream, is_implied=True):
                 loans[stream] = loan
         # An adopted queue is taken to be the consumer's, unless a framework is on another stream.
         if None not in loans and not (queue._is_adopted and streams <= loans.keys()):
@@ -104,7 +103,7 @@ class Export:
     def __repr__(self) -> str:
         return f"<gpu_tether.Export of {self._layout.dtype} with shape {self._layout.shape}>"
 
-    def _lend(self, buffer: Buffer, stream: int) -> _native.Loan | None:
+    def _lend(self, buffer: Buffer, stream: int, is_implied: bool = False) -> _native.Loan | None:
         """Orders a stream after the buffer's uses. Only one that is known to last gets a loan."""
         queue, context = self._queue, self._queue.context
         if queue._is_adopted:
@@ -114,7 +113,7 @@ class Export:
         try:
             if stream == _dlpack.LEGACY_STREAM:
                 return _native.Loan.on_legacy_stream(context._native, buffer)
-            queue._patience.call(queue._hold_back, stream, queue._touch(buffer)._native)
+            queue._patience.call(queue._hold_back, stream, queue._touch(buffer)._native, is_implied)
         except CapturingError:
             if queue._is_capturing():
                 raise
@@ -124,8 +123,10 @@ class Export:
 
     def _lend_until_idle(self, buffer: Buffer, *consumer_streams: int) -> _native.Loan:
         context = self._queue.context
-        if context._native.is_reclaim_due():
-            reclaim(context, *consumer_streams)
+        _captures.watch()
+        if context._native.is_reclaim_due() and _captures.start_wait(context, *consumer_streams):
+            with contextlib.suppress(TimeoutError):
+                _patience.wait(context._native.wait_for_reclaim, _RECLAIM_LIMIT)
         return context._patience.call(_native.Loan.until_idle, context._native, buffer)
 
     def _on_the_host(
@@ -146,22 +147,6 @@ class Export:
             return array.__dlpack__(max_version=max_version)
         except TypeError:
             return array.__dlpack__()
-
-
-def reclaim(context: "Context", *streams: int) -> None:
-    """Ends the loans that wait for the whole device, unless that would break a capture in sight.
-
-    The caller stays for the wait, so that it cannot begin a capture first.
-    """
-    native = context._native
-    adopted = map(context._adopted_queue, context._adopted.copy())
-    if any(queue._is_capturing() for queue in adopted if queue is not None):
-        return
-    if any(map(native.is_capturing, {*streams, *_streams.implied(native.cuda_ordinal())})):
-        return
-    context._patience.call(native.start_reclaim)
-    with contextlib.suppress(TimeoutError):
-        _patience.wait(native.wait_for_reclaim, _RECLAIM_LIMIT)
 
 
 def _address(buffer: Buffer) -> int:

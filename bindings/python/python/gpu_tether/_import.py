@@ -1,11 +1,13 @@
 """Another library's arrays as buffers, through DLPack or the CUDA array interface."""
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from . import _arrays, _dlpack, _native, _streams
 from ._arrays import Layout
+from ._errors import CapturingError
 from ._native import Buffer
 
 if TYPE_CHECKING:
@@ -51,14 +53,14 @@ def from_cuda_array(queue: "Queue", array: Any) -> Buffer:
     layout = _arrays.strided(dtype, shape, interface.get("strides"), dtype.itemsize)
     own = queue._stream()
     if interface.get("stream") is not None:
-        streams = {_dlpack.stream_handle(interface["stream"])}
-    elif queue._is_capturing():
-        # A graph cannot wait for work outside it, and its launch is its owner's to order.
-        streams = set()
+        if (stream := _dlpack.stream_handle(interface["stream"])) != own:
+            queue._patience.call(queue._follow, stream, False)
     else:
-        streams = _streams.implied(ordinal)
-    for stream in streams - {own}:
-        queue._patience.call(queue._follow, stream)
+        for stream in _streams.implied(ordinal) - {own}:
+            # No wait can lead into a capture or out of one.
+            with contextlib.suppress(CapturingError):
+                if not queue._is_capturing():
+                    queue._patience.call(queue._follow, stream, True)
     return _take(queue, address, layout, array, is_read_only)
 
 

@@ -8,7 +8,6 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
 
 from . import _native
 
@@ -19,10 +18,9 @@ _serving = threading.Lock()
 _GRACE = 0.1
 
 
-def keep(event: _native.Event, value: object, probe: Callable[[], bool] | None = None) -> None:
-    """A `probe` may know before the event does that the value is no longer in use."""
+def keep(event: _native.Event, value: object, foreign: "_native._Foreign | None" = None) -> None:
     start()
-    event.keep_alive(value, probe)
+    event.keep_alive(value, foreign)
 
 
 def start() -> None:
@@ -59,5 +57,5 @@ def _serve(descriptor: int) -> None:
 
 def give_back() -> None:
     """Drops what is due on this thread, or waits for the thread that is dropping it."""
-    _native.drop_finished()
+    _native.end_finished_exports()
     _native.drop_due()

@@ -24,9 +24,9 @@ _WAITS = [
 ]
 
 
-def keep(fence: Event, copy: cl.Event, value: object) -> None:
-    """Keeps `value` until `copy` has finished, which is a moment before the `fence` behind it."""
-    _kept.keep(fence._native, value, functools.partial(_has_finished, copy))
+def keep(fence: Event, copy: cl.Event, guard: cl.Event, value: object) -> None:
+    """Keeps `value` until the `fence`, and the `guard` of its export until the `copy`."""
+    _kept.keep(fence._native, value, (functools.partial(_has_finished, copy), guard))
     _wrap_waits()
 
 
@@ -48,7 +48,7 @@ def _wrapped(wait: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(wait)
     def wrapper(*arguments: Any, **options: Any) -> Any:
         result = wait(*arguments, **options)
-        _native.drop_finished()
+        _native.end_finished_exports()
         return result
 
     return wrapper

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from numpy.typing import DTypeLike
 
-from . import _arrays, _dlpack, _export, _import, _kept, _kernels, _native, _patience
+from . import _arrays, _dlpack, _import, _kept, _kernels, _native, _patience
 from ._arrays import Layout, Shape
 from ._errors import DetachedError
 from ._events import Download, Event
@@ -60,7 +60,7 @@ class Queue(_native.Queue):
         """Like `upload`, to a buffer of the same size, and dtype if it has one. May block."""
         array, layout = _arrays.as_array(data)
         _check_sizes(array.nbytes, _checked(destination).nbytes)
-        _arrays.check_alike(layout.on_device(), _arrays.on_device(destination))
+        _arrays.check_copy(layout, destination._layout)
         array = array.astype(_arrays.native(array.dtype), copy=False)
         for offset, part in _arrays.parts(array, self._context._part_bytes):
             self._patience.call(self._upload, part, destination.view(offset))
@@ -80,7 +80,7 @@ class Queue(_native.Queue):
     def copy(self, source: Buffer, destination: Buffer) -> Event:
         """Copies between two buffers of one size that are not views of the same one. May block."""
         _check_sizes(_checked(source).nbytes, _checked(destination).nbytes)
-        _arrays.check_alike(_arrays.on_device(source), _arrays.on_device(destination))
+        _arrays.check_copy(source._layout, destination._layout)
         return Event(self._patience.call(self._copy, source, destination))
 
     def fill(self, buffer: Buffer, value: Any) -> Event:
@@ -193,10 +193,7 @@ class Queue(_native.Queue):
                 self._handle = submission.raw_queue
         return self._handle or _dlpack.LEGACY_STREAM
 
-    # The native `alloc` calls these three.
-
-    def _reclaim_exports(self) -> None:
-        _export.reclaim(self._context)
+    # The native `alloc` calls these two.
 
     def _alloc_patiently(self, nbytes: SupportsIndex) -> Buffer:
         return self._patience.call(self._alloc, nbytes)

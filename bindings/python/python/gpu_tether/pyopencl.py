@@ -224,7 +224,7 @@ def enqueue_copy(
         # This event holds the host's side, and its destructor waits for the copy with the GIL.
         guard = cl.enqueue_copy(queue, *sides, wait_for=waits, is_blocking=False, **options)
     event: cl.Event = cl.Event.from_int_ptr(guard.int_ptr)
-    _pyopencl_waits.keep(submission.commit(), event, (guard, earlier, sides))
+    _pyopencl_waits.keep(submission.commit(), event, guard, (earlier, sides))
     # `Array.add_event` would wait once the list is long. This event stands for those before it.
     events[: len(earlier)] = [event]
     return event

@@ -158,13 +158,58 @@ def test_dropped_exports_come_back_with_few_waits(roomy, way):
     assert 0 < device_waits() - before <= 16
 
 
-@pytest.mark.usefixtures("patient")
-def test_an_allocation_takes_dropped_exports_back_before_the_pool_grows(roomy):
-    export = roomy.export(roomy.alloc(128 * MIB))
-    assert export.__cuda_array_interface__
-    del export
-    _buffer = roomy.alloc(128 * MIB)
+def drop_exports(queue, count):
+    for _ in range(count):
+        assert queue.export(queue.alloc(32 * MIB)).__cuda_array_interface__
+
+
+def test_an_allocation_starts_no_wait_for_the_device(roomy):
+    assert roomy.export(roomy.alloc(128 * MIB)).__cuda_array_interface__
+    with capturing(foreign.new_stream()):
+        roomy.alloc(256 * MIB)
     assert roomy.context.stats().live_bytes == 128 * MIB
+
+
+@pytest.mark.usefixtures("patient")
+def test_what_a_failed_wait_has_left_comes_back_with_the_next(roomy):
+    drop_exports(roomy, 2)
+    foreign.driver().standInFailNext(b"cuCtxSynchronize", 900)
+    drop_exports(roomy, 8)
+    roomy.context.trim()
+    assert roomy.context.stats().reserved_bytes == 0
+
+
+@pytest.mark.usefixtures("patient")
+@pytest.mark.parametrize("method", gpu_tether._captures._METHODS, ids=lambda it: it[1])
+def test_a_frameworks_capture_on_any_stream_puts_the_wait_off(roomy, monkeypatch, method):
+    framework, name, begin, end = method
+    capture = capturing(foreign.new_stream())
+    calls = {
+        begin: lambda _: capture.__enter__(),
+        end: lambda _: capture.__exit__(None, None, None),
+    }
+    make_current(monkeypatch, framework, 0)
+    setattr(sys.modules[framework].cuda, name, capturer := type(name, (), calls))
+    drop_exports(roomy, 1)
+    getattr(graph := capturer(), begin)()
+    drop_exports(roomy, 6)
+    getattr(graph, end)()
+    drop_exports(roomy, 1)
+    assert roomy.context.stats().live_bytes == 32 * MIB
+
+
+def test_an_implied_stream_that_is_capturing_or_anothers_is_left_out(queue, monkeypatch):
+    interface = Producer().interface(stream=None)
+    make_current(monkeypatch, "torch", stream := foreign.new_stream())
+    with capturing(stream):
+        assert queue.from_cuda_array(offering(interface)).nbytes == 12
+    foreign.start(1)
+    make_current(monkeypatch, "torch", stream := foreign.new_stream())
+    foreign.start()
+    assert queue.from_cuda_array(offering(interface)).nbytes == 12
+    assert queue.export(queue.alloc(1)).__cuda_array_interface__
+    with pytest.raises(ValueError, match="another context"):
+        queue.from_cuda_array(offering(interface | {"stream": stream}))
 
 
 @pytest.mark.usefixtures("patient")
@@ -202,8 +247,8 @@ def test_dropped_exports_wait_for_the_end_of_a_capture(roomy, monkeypatch, known
             assert roomy.export(roomy.alloc(32 * MIB)).__cuda_array_interface__
         assert device_waits() == before
     monkeypatch.setattr(gpu_tether._export, "_RECLAIM_LIMIT", None)
-    roomy.alloc(256 * MIB)
-    assert roomy.context.stats().live_bytes == 0
+    drop_exports(roomy, 1)
+    assert roomy.context.stats().live_bytes == 32 * MIB
 
 
 def adopt_and_submit(queue, buffer, stream):

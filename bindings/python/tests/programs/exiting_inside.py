@@ -60,7 +60,7 @@ def finalizer():
     with gpu_tether.testing.hold(queue):
         event = queue.event()
         event.keep_alive(Stayer())
-    event.wait()
+    context.close()
 
 
 class Saver:
@@ -75,7 +75,7 @@ def busy():
         buffer = queue.upload(bytes(64))
         with queue.begin() as submission:
             submission.writes(buffer)
-        submission.commit().keep_alive(buffer)
+        submission.commit().keep_alive([buffer, memoryview(bytearray(1))])
         queue.download(buffer).wait()
 
     def repeat(call, *arguments):
