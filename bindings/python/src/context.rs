@@ -195,7 +195,15 @@ impl Context {
     }
 
     fn trim(&self, py: Python<'_>, seconds: f64) -> PyResult<bool> {
-        Ok(unless_cut_short(py.detach(|| self.0.trim(slice(seconds))))?.is_some())
+        let trim = || {
+            self.0.trim(slice(seconds))?;
+            // The loans that it has ended may leave buffers that need a fence on the legacy stream.
+            if self.0.stats()?.queues_awaiting_fence > 0 {
+                self.0.trim(slice(seconds))?;
+            }
+            Ok(())
+        };
+        Ok(unless_cut_short(py.detach(trim))?.is_some())
     }
 
     fn close(&self, py: Python<'_>, seconds: f64) -> PyResult<Option<Report>> {

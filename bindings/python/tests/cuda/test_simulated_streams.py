@@ -175,8 +175,10 @@ def test_what_a_failed_wait_has_left_comes_back_with_the_next(roomy):
     drop_exports(roomy, 2)
     foreign.driver().standInFailNext(b"cuCtxSynchronize", 900)
     drop_exports(roomy, 8)
+    assert roomy.context.stats().live_bytes <= 64 * MIB
     roomy.context.trim()
-    assert roomy.context.stats().reserved_bytes == 0
+    stats = roomy.context.stats()
+    assert (stats.live_bytes, stats.queues_awaiting_fence) == (0, 0)
 
 
 @pytest.mark.usefixtures("patient")
