@@ -286,8 +286,10 @@ impl Arena {
 
     /// Frees the retired blocks whose uses have finished, if there are any.
     pub(crate) fn reclaim(&self) -> Result<()> {
-        let has_retired = !self.state.lock().retired.is_empty();
-        has_retired.then(|| self.catch_up(STEPS)).unwrap_or(Ok(()))
+        if self.state.lock().retired.is_empty() {
+            return Ok(());
+        }
+        self.catch_up(STEPS)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
