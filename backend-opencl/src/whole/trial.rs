@@ -38,7 +38,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// running kernels, its pending copies, fills, migrations and mappings, and its sub-buffers and
 /// images with their pending work. It passes only if that holds on each device, in order and out of it.
 #[derive(Clone, Debug)]
-pub struct Trial(Arc<OnceLock<Result<(), String>>>);
+pub struct Trial(Arc<OnceLock<Result<(), String>>>, Instant);
 
 impl Trial {
     /// The trial of the devices of `context`, which is begun in the background if it is the first.
@@ -57,7 +57,7 @@ impl Trial {
         let ids = Vec::<isize>::from(listed.map_err(failed("clGetContextInfo"))?);
         let handle = |&id: &isize| Handle(ptr::with_exposed_provenance_mut(id as usize));
         let handles: Vec<_> = ids.iter().map(handle).collect();
-        let new = Self(Arc::default());
+        let new = Self(Arc::default(), Instant::now());
         let trial = MADE.lock().entry(ids).or_insert(new.clone()).clone();
         if !Arc::ptr_eq(&trial.0, &new.0) {
             return Ok(trial);
@@ -78,6 +78,13 @@ impl Trial {
             _ = trial.0.set(Err("the trial could not be begun".into()));
         }
         Ok(trial)
+    }
+
+    /// How long ago it was begun. A driver may keep it from ever ending.
+    ///
+    /// *Non-blocking.*
+    pub fn age(&self) -> Duration {
+        self.1.elapsed()
     }
 
     /// `None` until it has ended, and then why it failed, if it did.
@@ -115,6 +122,7 @@ enum Failure {
     Uncounted(Use),
     NeverFalls,
     Exiting,
+    NoThreads,
     Driver(cl_int),
 }
 
@@ -129,6 +137,7 @@ impl Failure {
         match self {
             Self::Uncounted(what) => format!("the reference count leaves out a use: {what:?}"),
             Self::NeverFalls => "the reference count did not fall after a kernel".into(),
+            Self::NoThreads => "the trial could hang on a PoCL device with no threads".into(),
             Self::Exiting => "the process is exiting".into(),
             Self::Driver(code) => format!("the driver answered {}", error_text(code)),
         }
@@ -159,6 +168,13 @@ impl Drop for Gate {
 
 fn run(handles: &[Handle], count: Counter<'_>) -> Result<(), Failure> {
     let ids: Vec<_> = handles.iter().map(|it| it.0).collect();
+    for &device in &ids {
+        // These run a command inside the call that sets its user event, where PoCL 3.1 deadlocks.
+        let name = String::from(devices::get_device_info(device, devices::CL_DEVICE_NAME)?);
+        if name.starts_with("basic") || name.starts_with("cpu-minimal") {
+            return Err(Failure::NoThreads);
+        }
+    }
     let platform = isize::from(devices::get_device_info(
         ids[0],
         devices::CL_DEVICE_PLATFORM,

@@ -7,6 +7,7 @@ import os
 import platform
 import random
 import statistics
+import sys
 import time
 
 import gpu_tether.pyopencl
@@ -76,6 +77,7 @@ def main():
     print(f"Load average {os.getloadavg()[0]:.1f}.\n")
     print("| | µs an operation | Ratio | CPU µs | Ratio | Reused | Met |\n" + "|---" * 7 + "|")
     best = [min(it) for it in zip(*(it.microseconds() for it in theirs.values()), strict=True)]
+    missed = []
     for name, contender in (theirs | ours).items():
         wall, cpu = contender.microseconds()
         row = f"| {name} | {wall:.1f} | {wall / best[0]:.3f} | {cpu:.1f} | {cpu / best[1]:.3f} |"
@@ -86,6 +88,9 @@ def main():
         reused = 1 - contender.driver_calls() / ALLOCATIONS
         is_met = wall / best[0] <= TARGET_RATIO and reused >= TARGET_REUSE
         print(row, f"{reused:.1%} | {'yes' if is_met else 'no'} |")
+        missed += [] if is_met else [name]
+    if missed:
+        sys.exit(f"missed the target: {', '.join(missed)}")
 
 
 if __name__ == "__main__":

@@ -209,8 +209,16 @@ class Lease:
 @final
 class WholePool:
     def __new__(
-        cls, context: Context, budget: int | None, only_queues: Sequence[Queue], wrap: object
+        cls,
+        context: Context,
+        budget: int | None,
+        only_queues: Sequence[Queue],
+        wrap: object,
+        keeps_recent: bool,
+        is_default: bool,
     ) -> WholePool: ...
+    @staticmethod
+    def default_context(handle: int) -> Context | None: ...
     def allocate(self, nbytes: SupportsIndex, may_wait: bool = False, /) -> Any: ...
     def await_trial(self, seconds: float) -> bool: ...
     def distrust(self) -> str | None: ...

@@ -15,6 +15,12 @@ class PoolContext(Context):
 
     _pool: _native.WholePool | None = None
 
+    @classmethod
+    def around(cls, native: _native.Context) -> "PoolContext":
+        context = cls.__new__(cls)
+        context._set_up("opencl", native, wait_limit=60.0)
+        return context
+
     def stats(self) -> Stats:
         stats = super().stats()
         if self._pool is None:
@@ -22,6 +28,7 @@ class PoolContext(Context):
         figures, calls = self._pool.stats()
         whole = MemoryStats(*figures)
         sums = {name: getattr(stats, name) + getattr(whole, name) for name in _ADDED.split()}
+        sums["limit_bytes"] = whole.limit_bytes
         return replace(stats, **sums, driver_memory_calls=stats.driver_memory_calls + calls)
 
     def snapshot(self) -> Snapshot:

@@ -83,18 +83,24 @@ def mark(buffer: Any) -> _native.Lease | None:
 
 
 @functools.cache
-def watch_releases() -> None:
-    """Makes `release` give up the pool's reference along with PyOpenCL's."""
-    original = _memory_object.release
+def watch_releases() -> bool:
+    """Makes `release` give up the pool's reference along with PyOpenCL's.
 
-    @functools.wraps(original)
+    Returns whether every release will be seen, which is so if nobody else still has the original.
+    """
+    original, unshared = _memory_object.release, object()
+
     def release(self: Any) -> None:
         # First, so that Ctrl-C cannot leave a released buffer with the pool.
         if (lease := mark(self)) is not None:
             lease.release()
         original(self)
 
+    release.__doc__ = original.__doc__
     _memory_object.release = release
+    _rebind({id(original): release})
+    # Both are read from a closure's cell, so the counts are taken alike.
+    return (lambda: sys.getrefcount(original) == sys.getrefcount(unshared))()
 
 
 @functools.cache
@@ -110,8 +116,12 @@ def watch_escapes() -> None:
     source = _image_descriptor.buffer
     _image_descriptor.buffer = property(source.fget, _escaping(source.fset))
 
-    # Modules that have imported the function by name have it too, perhaps before it was wrapped.
-    wrappers = {id(it): _escaping(it) for it in (cl.enqueue_map_buffer, cl._cl.enqueue_map_buffer)}
+    # Another of our modules may have wrapped the public name already.
+    _rebind({id(it): _escaping(it) for it in (cl.enqueue_map_buffer, cl._cl.enqueue_map_buffer)})
+
+
+def _rebind(wrappers: dict[int, Callable[..., Any]]) -> None:
+    """Replaces functions, given by their `id`, in each module that has a name for one."""
     for module in sys.modules.copy().values():
         # `vars` would load a lazy module.
         names = object.__getattribute__(module, "__dict__") if isinstance(module, type(sys)) else {}

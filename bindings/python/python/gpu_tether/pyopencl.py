@@ -5,7 +5,6 @@ array = pyopencl.array.zeros(queue, 1000, numpy.float32)
 gpu_tether.pyopencl.enqueue_copy(queue, array, host_array)
 """
 
-import contextlib
 import sys
 import warnings
 import weakref
@@ -23,8 +22,12 @@ from ._queue import Queue
 
 __all__ = ["Allocator", "OutOfMemoryError", "TooLargeError", "enqueue_copy", "install"]
 
-# Other code's kernels can hold the trial up. Until it ends, buffers are PyOpenCL's own.
-_TRIAL_SECONDS = 5.0
+# Other code's kernels can hold the trial up. Until it ends, buffers are PyOpenCL's own. These are
+# the ages of the trial up to which a new allocator and `trial_failure` wait for it.
+_TRIAL_SECONDS, _VERDICT_SECONDS = 5.0, 60.0
+
+# An object is handed out again only if its count can be relied on, and no release can be missed.
+_KEEPS_RECENT = _pyopencl_hooks.watch_releases() and "t" not in sys.abiflags
 
 
 class OutOfMemoryError(_errors.OutOfMemoryError, cl.MemoryError):
@@ -68,20 +71,27 @@ class Allocator(_native.Allocator):
     def _set_up(
         self, context: cl.Context, device: cl.Device, budget: int | None, only_named_queues: bool
     ) -> None:
-        adopted: Any = PoolContext.adopt("opencl", context.int_ptr, device.int_ptr, budget=budget)
+        budget = None if budget is None else _arrays.count(budget, "a budget")
+        is_default, handles = isinstance(self, _Default), (context.int_ptr, device.int_ptr)
+        adopted: Any
+        if is_default and (found := _native.WholePool.default_context(context.int_ptr)):
+            adopted = PoolContext.around(found)
+        else:
+            # The whole of a budget goes to the allocator, and none to the context's own pool.
+            adopted = PoolContext.adopt("opencl", *handles, budget=None if budget is None else 0)
         # The pool relies on this reference. It is a copy, since `context` may hold the allocator.
         self._cl_context = cl.Context.from_int_ptr(context.int_ptr)
         named = [adopted.adopt_queue(it.int_ptr) for it in self._queues if only_named_queues]
-        _pyopencl_hooks.watch_releases()
-        self._pool = _native.WholePool(adopted._native, budget, named, cl.Buffer.from_int_ptr)
+        self._pool = _native.WholePool(
+            adopted._native, budget, named, cl.Buffer.from_int_ptr, _KEEPS_RECENT, is_default
+        )
         self._draw_on(self._pool)
         adopted._pool = self._pool
         self._context: Context = adopted
         if only_named_queues:
             _pyopencl_hooks.watch_escapes()
         else:
-            with contextlib.suppress(TimeoutError):
-                _patience.wait(self._pool.await_trial, _TRIAL_SECONDS)
+            _patience.wait(lambda _: self._pool.await_trial(_TRIAL_SECONDS), None)
 
     @property
     def context(self) -> Context:
@@ -92,9 +102,9 @@ class Allocator(_native.Allocator):
     def trial_failure(self) -> str | None:
         """Why the driver's reference count cannot tell that a buffer is unused; `None` if it can.
 
-        Without it, only `only_named_queues` reuses buffers. May block, until the trial has ended.
+        Without it, only `only_named_queues` reuses buffers. May block, while the trial lasts.
         """
-        _patience.wait(self._pool.await_trial, None)
+        _patience.wait(lambda _: self._pool.await_trial(_VERDICT_SECONDS), None)
         return self._pool.distrust()
 
     def _allocate(self, nbytes: SupportsIndex) -> Any:
@@ -103,6 +113,10 @@ class Allocator(_native.Allocator):
             return self._pool.allocate(nbytes)
         except _errors.TooLargeError as error:
             raise TooLargeError(*error.args) from None
+        except _errors.ForkedError:
+            if not isinstance(self, _Default):
+                raise
+            return cl.Buffer(self._cl_context, cl.mem_flags.READ_WRITE, int(nbytes))
         except (_errors.OutOfMemoryError, _errors.BackPressureError):
             pass
         # Some drivers begin no work before a flush. Only an array's constructor knows its queue.
@@ -146,6 +160,10 @@ class _Default(Allocator):
         self._queues = []
         self._set_up(context, context.devices[0], budget, only_named_queues=False)
 
+    def __bool__(self) -> bool:
+        """False as `None` is, so that `first.allocator or second.allocator` prefers the user's."""
+        return False
+
 
 def install(*, budget: int | None = None) -> None:
     """Gives each `pyopencl.array.Array` that is made with no allocator the one of its context.
@@ -160,13 +178,17 @@ def install(*, budget: int | None = None) -> None:
             raise ValueError("the allocator has been installed with another budget")
         return
     # By handle, since one context can have many Python objects. Those and the arrays hold them.
+    # Buffers hold only the pool, which the next allocator of their context takes over.
     allocators: weakref.WeakValueDictionary[int, Allocator] = weakref.WeakValueDictionary()
 
     def allocator_of(context: Any) -> Allocator | None:
         if not hasattr(context, "_gpu_tether"):
             found = allocators.get(context.int_ptr)
             try:
-                found = found or allocators.setdefault(context.int_ptr, _Default(context, budget))
+                if found is None:
+                    found = allocators.setdefault(context.int_ptr, _Default(context, budget))
+            except _errors.ForkedError:
+                pass
             except (_errors.UnavailableError, _errors.UnsupportedError) as error:
                 if budget is not None:
                     raise

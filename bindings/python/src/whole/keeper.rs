@@ -1,11 +1,13 @@
 //! The thread that holds a pool to its bounds with no call from the user (R10), and that ends it.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use gpu_tether::Context;
 use gpu_tether::backend::check_process;
 
 use super::pool::Pool;
@@ -15,10 +17,14 @@ use super::shelf::Block;
 const BUSY_PERIOD: Duration = Duration::from_millis(20);
 
 static POOLS: Mutex<Vec<Weak<Pool>>> = Mutex::new(Vec::new());
+/// The default pool of each `cl_context`, for as long as an allocator or a buffer holds it.
+static DEFAULTS: Mutex<BTreeMap<usize, Weak<Keeper>>> = Mutex::new(BTreeMap::new());
 
 /// Shared by an allocator and its live buffers. Dropping it is free, and ends the thread.
 pub struct Keeper {
     pub pool: Arc<Pool>,
+    /// Until it is closed, this keeps the native handle from coming to mean another context.
+    pub context: Context,
     signs: Arc<Signs>,
     thread: Thread,
 }
@@ -31,7 +37,7 @@ struct Signs {
 }
 
 impl Keeper {
-    pub fn start(pool: Pool) -> io::Result<Self> {
+    pub fn start(pool: Pool, context: Context) -> io::Result<Self> {
         let (pool, signs) = (Arc::new(pool), Arc::<Signs>::default());
         let mut pools = POOLS.lock().unwrap_or_else(PoisonError::into_inner);
         pools.retain(|it| it.strong_count() > 0);
@@ -42,9 +48,31 @@ impl Keeper {
         let thread = builder.spawn(move || keep(&shared.0, &shared.1))?;
         Ok(Self {
             pool,
+            context,
             signs,
             thread: thread.thread().clone(),
         })
+    }
+
+    pub fn default_of(handle: usize) -> Option<Arc<Self>> {
+        let defaults = DEFAULTS.lock().unwrap_or_else(PoisonError::into_inner);
+        defaults
+            .get(&handle)?
+            .upgrade()
+            .filter(|it| !it.pool.is_closed())
+    }
+
+    /// Makes this the default, unless another is, and returns the one that is.
+    pub fn into_default(self: Arc<Self>, handle: usize) -> Arc<Self> {
+        let mut defaults = DEFAULTS.lock().unwrap_or_else(PoisonError::into_inner);
+        defaults.retain(|_, it| it.upgrade().is_some_and(|it| !it.pool.is_closed()));
+        defaults
+            .get(&handle)
+            .and_then(Weak::upgrade)
+            .unwrap_or_else(|| {
+                defaults.insert(handle, Arc::downgrade(&self));
+                self
+            })
     }
 
     /// Takes a block back. As free as a drop (R1).

@@ -33,7 +33,6 @@ const NAP: Duration = Duration::from_millis(1);
 #[pyclass(frozen, module = "gpu_tether._native")]
 pub struct WholePool {
     keeper: Arc<Keeper>,
-    context: gpu_tether::Context,
     /// `pyopencl.Buffer.from_int_ptr`.
     wrap: Py<PyAny>,
     recent: Recent,
@@ -50,25 +49,44 @@ impl WholePool {
         budget: Option<usize>,
         only_queues: Vec<Py<Queue>>,
         wrap: Py<PyAny>,
+        keeps_recent: bool,
+        is_default: bool,
     ) -> PyResult<Self> {
         let context = context.0.clone();
         let queues = only_queues.iter().map(|it| it.get().queue.clone());
         let (queues, device) = (queues.collect(), context.info().device.clone());
-        let make = || {
-            let raw = gpu_tether_dynamic::raw_context(&context)?;
-            // SAFETY: an `Allocator` makes this on OpenCL, and holds a reference of its own.
-            unsafe { Pool::new(raw, device, budget, queues) }
+        let raw = py
+            .detach(|| gpu_tether_dynamic::raw_context(&context))
+            .raise()?;
+        let keeper = match is_default.then(|| Keeper::default_of(raw)).flatten() {
+            Some(found) => found,
+            None => {
+                // SAFETY: an `Allocator` makes this on OpenCL, and holds a reference of its own.
+                let pool = py
+                    .detach(|| unsafe { Pool::new(raw, device, budget, queues) })
+                    .raise()?;
+                let new = Arc::new(Keeper::start(pool, context)?);
+                if is_default {
+                    new.into_default(raw)
+                } else {
+                    new
+                }
+            }
         };
-        let keeper = Arc::new(Keeper::start(py.detach(make).raise()?)?);
-        // Without the GIL an object's count cannot be relied on, and a site is noted for each owner.
-        let flags: String = py.import("sys")?.getattr("abiflags")?.extract()?;
         Ok(Self {
             recent: Recent::default(),
-            keeps_recent: !flags.contains('t') && !context.has_diagnostics(),
+            // With diagnostics, a site is noted for each owner.
+            keeps_recent: keeps_recent && !keeper.context.has_diagnostics(),
             keeper,
-            context,
             wrap,
         })
+    }
+
+    /// The context of a `cl_context`'s default pool, if it has one.
+    #[staticmethod]
+    fn default_context(handle: usize) -> PyResult<Option<Context>> {
+        check_process().raise()?;
+        Ok(Keeper::default_of(handle).map(|it| it.context.clone().into()))
     }
 
     /// A `pyopencl.Buffer`, or `None` for no bytes. If it `may_wait`, it does so for one slice.
@@ -85,7 +103,7 @@ impl WholePool {
         if may_wait {
             self.recent.clear(py);
         }
-        let site = site(py, &self.context).filter(|it| !it.is_empty());
+        let site = site(py, &self.keeper.context).filter(|it| !it.is_empty());
         let attempt = || pool.allocate(bytes, site.as_deref());
         let outcome = py.detach(|| match may_wait {
             true => self.for_a_slice(bytes, attempt),
@@ -101,15 +119,15 @@ impl WholePool {
         self.lend(py, block).map(Some)
     }
 
-    /// Waits for one slice at most, and says whether the trial has ended.
+    /// Waits for one slice at most, and says whether the trial has ended or is `seconds` old.
     fn await_trial(&self, py: Python<'_>, seconds: f64) -> PyResult<bool> {
         let (start, trial) = (Instant::now(), &self.keeper.pool.trial);
-        let limit = seconds.min(SLICE.as_secs_f64());
+        let is_over = || trial.outcome().is_some() || trial.age().as_secs_f64() >= seconds;
         py.detach(|| {
-            while trial.outcome().is_none() && start.elapsed().as_secs_f64() < limit {
+            while !is_over() && start.elapsed() < SLICE {
                 thread::sleep(NAP);
             }
-            check_process().map(|()| trial.outcome().is_some())
+            check_process().map(|()| is_over())
         })
         .raise()
     }

@@ -356,6 +356,10 @@ impl Pool {
         drop(all);
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.is_closed.load(Relaxed)
+    }
+
     pub fn close(&self) {
         self.is_closed.store(true, Relaxed);
         let mut state = self.state();

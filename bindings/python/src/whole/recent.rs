@@ -4,7 +4,8 @@
 //! that nobody else holds has been dropped. The pool takes them for live until they are let go.
 //!
 //! A buffer with any attribute but its lease never comes again from here. Its next owner would find
-//! a user's, and the Python half sets one to mark a buffer that has escaped or been released.
+//! a user's, and the Python half sets one to mark a buffer that has escaped or been released. Where it
+//! might miss a release, none of this is used.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Mutex, MutexGuard, PoisonError};

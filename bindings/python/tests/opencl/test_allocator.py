@@ -18,6 +18,7 @@ from gpu_tether.pyopencl import Allocator, install
 from pyopencl import enqueue_map_buffer
 
 MIB = 1 << 20
+RELEASE = cl.Buffer.release
 OUT_OF_ORDER = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyopencl.CompilerWarning")
@@ -494,6 +495,35 @@ def test_a_shortage_flushes_the_queue_of_the_array_that_is_being_made(installed,
         fill(first, cl_array.empty(first, 3 * MIB, np.uint8).data, 1)
     stats = cl_array.empty(first, 0, np.uint8).allocator.context.stats()
     assert stats.peak_reserved_bytes == 3 * MIB
+
+
+def test_buffers_that_outlive_their_allocators_share_one_budget(installed, cl_context):
+    installed(budget=2 * MIB)
+    make_one = lambda: cl_array.empty(cl.CommandQueue(cl_context), MIB, np.uint8).data  # noqa: E731
+    _kept = make_one(), make_one()
+    with pytest.raises(cl.MemoryError):
+        make_one()
+
+
+def test_the_default_gives_way_to_a_users_allocator(installed, first):
+    installed()
+    own = cl.tools.ImmediateAllocator(first)
+    arrays = [cl_array.empty(first, 8, np.uint8, allocator=it) for it in (None, own)]
+    assert cl_array.concatenate(arrays).allocator is own
+
+
+def test_a_budget_is_not_granted_to_the_context_too(first):
+    allocator = make(first, budget=4 * MIB)
+    _kept = allocator(4 * MIB)
+    with pytest.raises(gpu_tether.OutOfMemoryError):
+        allocator.context.queue().alloc(1)
+    assert allocator.context.stats().limit_bytes == 4 * MIB
+
+
+def test_release_is_watched_from_the_import_on(first):
+    allocator = make(first)
+    RELEASE(_kept := allocator(64))
+    assert allocator.context.stats().live_bytes == 0
 
 
 def test_install_takes_one_budget(installed, first):

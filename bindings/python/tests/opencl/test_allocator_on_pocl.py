@@ -1,0 +1,45 @@
+"""What PyOpenCL's allocator does whatever the driver, or on PoCL alone."""
+
+import sys
+import time
+
+import pyopencl as cl
+import pytest
+from gpu_tether.pyopencl import Allocator
+
+pytestmark = pytest.mark.usefixtures("pocl")
+
+
+def test_a_release_that_cannot_be_seen_causes_no_early_reuse(child):
+    ended = child("early_release_pyopencl.py")
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "{2}\n", "")
+
+
+def test_with_the_gil_a_small_buffer_comes_again_as_the_same_object(first):
+    allocator = Allocator(first)
+    assert allocator.trial_failure is None
+    lease = allocator(64)._gpu_tether
+    assert (allocator(64)._gpu_tether is lease) == ("t" not in sys.abiflags)
+
+
+def test_arrays_can_be_made_in_a_forked_child_and_during_shutdown(child):
+    ended = child("late_pyopencl.py")
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "None 4\n8\n", "")
+
+
+def test_the_trial_ends_on_a_device_with_no_threads(child, monkeypatch):
+    monkeypatch.setenv("POCL_DEVICES", "basic")
+    ended = child("verdict_pyopencl.py")
+    assert (ended.returncode, ended.stderr) == (0, "")
+    assert "no threads" in ended.stdout
+
+
+def test_a_buffer_that_nobody_asks_for_expires(first):
+    allocator = Allocator(first)
+    assert allocator.trial_failure is None
+    twin = cl.Buffer.from_int_ptr((buffer := allocator(1 << 20)).int_ptr)
+    assert twin.reference_count == 3
+    del buffer
+    # The watchdog ends a wait that is in vain.
+    while twin.reference_count > 1:
+        time.sleep(0.05)
