@@ -181,7 +181,9 @@ impl Pool {
             let Some((mut block, others)) = taken else {
                 return Ok(found.or_else(|| self.state().shelf.take_free(bytes)));
             };
-            if self.is_free(&block) {
+            // A fence that came only with a miss would still be pending, so each miss would grow
+            // the pool.
+            if self.is_free(&block) || self.is_in_order(&block) && self.await_queues(&block)? {
                 block.is_free = true;
                 if let Some(older) = found.replace(block) {
                     self.state().shelf.put(older);
@@ -197,9 +199,6 @@ impl Pool {
                 return Ok(Some(free));
             }
             drop(state);
-            if self.is_in_order(&block) && self.await_queues(&block)? {
-                return Ok(Some(block));
-            }
             // It goes last, so one that is mapped for long hides no others.
             if self.is_in_order(&block) || self.trusts_count() {
                 self.state().shelf.put(block);

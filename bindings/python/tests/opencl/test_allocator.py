@@ -340,9 +340,9 @@ def test_several_named_queues_reuse_buffers_whose_work_has_finished(first, secon
     allocator = make(first, second, only_named_queues=True)
     for _ in range(100):
         fill(second, allocator(MIB), 1)
-        first.finish()
-        second.finish()
-    assert allocator.context.stats().peak_reserved_bytes < 10 * MIB
+        # rusticl's `finish` need not wait for what has been flushed already.
+        cl.wait_for_events([cl.enqueue_marker(first), cl.enqueue_marker(second)])
+    assert allocator.context.stats().peak_reserved_bytes <= 3 * MIB
 
 
 def test_when_memory_is_short_named_queues_reuse_a_busy_buffer_behind_its_work(first, second, hold):
