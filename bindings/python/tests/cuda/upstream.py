@@ -99,7 +99,7 @@ def test_python_has_the_names_that_install_uses(wheel):
     # Each native function that is replaced must be looked up when it is called.
     ours = Path(gpu_tether.torch._torch_memory.__file__).read_text()
     replaced = set(re.findall(r'[."](_(?:cuda|accelerator)_\w+)', ours))
-    callers = "cuda/memory", "accelerator/memory", "_inductor/cudagraph_trees"
+    callers = "cuda/memory", "accelerator/memory", "_inductor/graph_tree_backend"
     theirs = b"".join(wheel.read(f"torch/{name}.py") for name in callers).decode()
     uncalled = replaced - set(re.findall(r"_C\.(\w+)\(", theirs))
     assert uncalled == {"_cuda_attach_out_of_memory_observer"}
