@@ -39,6 +39,10 @@ fn behind(gate: &Gate, submission: &Submission<'_>) -> Result<()> {
 }
 
 fn fail(submission: &Submission<'_>) -> Result<()> {
+    // PoCL 3.1 aborts if the command before the barrier ends just as the gate fails.
+    if (submission.context().info().name).contains("Portable Computing Language") {
+        opencl3::command_queue::finish(raw::queue(submission)?).unwrap();
+    }
     let gate = Gate::new(&submission.context())?;
     behind(&gate, submission).map(|()| gate.end(-5))
 }

@@ -106,6 +106,8 @@ def test_a_watched_foreign_command_that_fails_fails_its_wait():
         queue, event = gpu_tether.Context("opencl", device).queue(), ctypes.c_void_p()
         create, buffer = rig.opencl().clCreateUserEvent, queue.upload(b"....")
         create.restype = ctypes.c_void_p
+        # PoCL 3.1 aborts if the upload ends just as the gate fails.
+        queue.event().wait()
         gate = ctypes.c_void_p(create(ctypes.c_void_p(queue.context.raw), None))
         with queue.begin() as submission:
             place, star = submission.writes(buffer), ctypes.c_char_p(b"*")

@@ -61,6 +61,10 @@ impl Drop for Queue {
 /// Enqueues a barrier behind a user event, and gives that a negative status.
 pub(super) fn fail(submission: &Submission<'_>) -> Result<()> {
     let (context, queue) = (raw::context(submission.backend()?), raw::queue(submission)?);
+    // PoCL 3.1 aborts if the command before the barrier ends just as the user event fails.
+    if (submission.context().info().name).contains("Portable Computing Language") {
+        cl::finish(queue).map_err(failed("clFinish"))?;
+    }
     let doom = create_user_event(context).map_err(failed("clCreateUserEvent"))?;
     // SAFETY: the queue and the user event are live.
     let barrier = unsafe { cl::enqueue_barrier_with_wait_list(queue, 1, &doom) }
