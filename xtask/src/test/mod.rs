@@ -119,11 +119,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         progress::print(format!("\n== {name}"));
         let start = Instant::now();
         let conclude = |result: Result<()>, suite: &mut Suite| {
-            if let Err(error) = &result {
-                progress::note(format!("error: {error:#}"));
+            let error = result.err().map(|error| format!("{error:#}"));
+            if let Some(error) = &error {
+                progress::note(format!("error: {error}"));
             }
             let skips = std::mem::take(&mut suite.skips);
-            Outcome::new(name, result.is_err(), skips, start.elapsed().as_secs())
+            Outcome::new(name, error.as_deref(), skips, start.elapsed().as_secs())
         };
         let outcome = match &aside {
             Some(aside) if index >= first_aside => {
@@ -262,7 +263,11 @@ impl Suite {
             }
         }
         let status = child.wait()?;
-        ensure!(status.success(), "{name} failed ({status})");
+        ensure!(
+            status.success(),
+            "{name} failed ({status}){}",
+            sieve.failures
+        );
         Ok(())
     }
 }
@@ -271,6 +276,8 @@ impl Suite {
 #[derive(Default)]
 struct Sieve {
     among_successes: bool,
+    /// The lines in which the matrix, pytest or libtest names what failed, each after a line break.
+    failures: String,
 }
 
 impl Sieve {
@@ -281,6 +288,11 @@ impl Sieve {
             self.among_successes = true;
         } else if line == "failures:" || line.starts_with("test result:") {
             self.among_successes = false;
+        } else if line.starts_with("failed: ")
+            || line.starts_with("FAILED ")
+            || line.ends_with(" ... FAILED")
+        {
+            self.failures += &format!("\n{line}");
         }
         !self.among_successes
     }
@@ -293,7 +305,7 @@ mod tests {
     #[test]
     fn skips_are_collected_and_failures_stay_visible() {
         let output = [
-            "test a ... ok",
+            "test a ... FAILED",
             "successes:",
             "noise",
             "skipped: no GPU",
@@ -305,7 +317,8 @@ mod tests {
             .into_iter()
             .filter(|l| sieve.shows(l, &mut skipped))
             .collect();
-        assert_eq!(shown, ["test a ... ok", "failures:", "why"]);
+        assert_eq!(shown, ["test a ... FAILED", "failures:", "why"]);
+        assert_eq!(sieve.failures, "\ntest a ... FAILED");
         assert_eq!(skipped, BTreeSet::from(["no GPU".into()]));
     }
 }

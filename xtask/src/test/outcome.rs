@@ -25,9 +25,12 @@ pub struct Outcome {
     pub status: Status,
     name: String,
     seconds: u64,
+    /// The lines of a failed step's error, so that the end of a long log says what failed.
+    error: Vec<String>,
     reasons: BTreeSet<String>,
 }
 
+const ERROR: &str = "  error: ";
 const REASON: &str = "  skipped: ";
 
 impl Status {
@@ -49,8 +52,8 @@ impl Status {
 }
 
 impl Outcome {
-    pub fn new(name: &str, has_failed: bool, skips: Skips, seconds: u64) -> Self {
-        let status = match (has_failed, skips.is_whole, skips.reasons.is_empty()) {
+    pub fn new(name: &str, error: Option<&str>, skips: Skips, seconds: u64) -> Self {
+        let status = match (error.is_some(), skips.is_whole, skips.reasons.is_empty()) {
             (true, ..) => Status::Failed,
             (_, true, _) => Status::Skipped,
             (.., false) => Status::PartlySkipped,
@@ -60,6 +63,7 @@ impl Outcome {
             status,
             name: name.into(),
             seconds,
+            error: error.unwrap_or("").lines().map(Into::into).collect(),
             reasons: skips.reasons,
         }
     }
@@ -69,11 +73,13 @@ impl Outcome {
         let mut lines = summary.lines();
         let (word, rest) = lines.next()?.split_once(": ")?;
         let (name, seconds) = rest.strip_suffix(" s)")?.rsplit_once(" (")?;
+        let error = lines.clone().filter_map(|line| line.strip_prefix(ERROR));
         let reasons = lines.filter_map(|line| line.strip_prefix(REASON));
         Some(Self {
             status: Status::ALL.into_iter().find(|it| it.word() == word)?,
             name: name.into(),
             seconds: seconds.parse().ok()?,
+            error: error.map(Into::into).collect(),
             reasons: reasons.map(Into::into).collect(),
         })
     }
@@ -88,6 +94,7 @@ impl fmt::Display for Outcome {
             self.name,
             self.seconds
         )?;
+        (self.error.iter()).try_for_each(|line| writeln!(f, "{ERROR}{line}"))?;
         (self.reasons.iter()).try_for_each(|reason| writeln!(f, "{REASON}{reason}"))
     }
 }
@@ -98,19 +105,24 @@ mod tests {
 
     #[test]
     fn only_a_step_that_skipped_nothing_has_passed_in_this_process_or_another() {
-        for (has_failed, is_whole, reasons, want) in [
-            (false, false, &[][..], "passed: C (a) (3 s)\n"),
+        for (error, is_whole, reasons, want) in [
+            (None, false, &[][..], "passed: C (a) (3 s)\n"),
             (
-                false,
+                None,
                 false,
                 &["x"],
                 "partly skipped: C (a) (3 s)\n  skipped: x\n",
             ),
-            (false, true, &["x"], "skipped: C (a) (3 s)\n  skipped: x\n"),
-            (true, false, &["x"], "failed: C (a) (3 s)\n  skipped: x\n"),
+            (None, true, &["x"], "skipped: C (a) (3 s)\n  skipped: x\n"),
+            (
+                Some("y\nz"),
+                false,
+                &["x"],
+                "failed: C (a) (3 s)\n  error: y\n  error: z\n  skipped: x\n",
+            ),
         ] {
             let reasons = reasons.iter().map(|&it| it.into()).collect();
-            let outcome = Outcome::new("C (a)", has_failed, Skips { reasons, is_whole }, 3);
+            let outcome = Outcome::new("C (a)", error, Skips { reasons, is_whole }, 3);
             assert_eq!(outcome.to_string(), want);
             assert_eq!(Outcome::parse(want), Some(outcome));
         }
