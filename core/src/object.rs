@@ -98,6 +98,8 @@ struct Seen {
     waiting: usize,
     /// Ready, and waiting for a trim.
     stalling: usize,
+    /// How many times an object has left either count.
+    departures: u64,
 }
 
 /// The dropped objects that have not been released, any of which may hold buffers.
@@ -131,10 +133,15 @@ impl Objects {
         !self.inbox.is_empty()
     }
 
-    pub(crate) fn unreleased(&self) -> Unreleased {
+    /// `has_imports` says whether a dropped import has yet to drop its owner. Imports and objects can
+    /// hold each other and are counted apart, so an object that leaves during it counts as in transit.
+    pub(crate) fn unreleased(&self, has_imports: impl FnOnce() -> bool) -> Unreleased {
+        let departures = self.seen.lock().departures;
+        let has_imports = has_imports();
         let seen = self.seen.lock();
+        let has_changed = seen.departures != departures;
         Unreleased {
-            in_transit: seen.waiting > 0 || self.unseen() > 0,
+            in_transit: has_imports || has_changed || seen.waiting > 0 || self.unseen() > 0,
             stalling: seen.stalling > 0,
         }
     }
@@ -240,7 +247,9 @@ impl Yard {
             (_, Some((lane, tick))) => return self.pending.file(lane, tick, object),
             (None, None) => self.dispose(object),
         }
-        objects.seen.lock().waiting -= 1;
+        let mut seen = objects.seen.lock();
+        seen.waiting -= 1;
+        seen.departures += 1;
     }
 
     /// Hands an object whose uses have all passed to its release class.
@@ -259,7 +268,10 @@ impl Yard {
         while let Some(object) = self.stalling.pop_front() {
             let shared = object.shared.clone();
             object.release(None);
-            shared.objects.seen.lock().stalling -= 1;
+            let mut seen = shared.objects.seen.lock();
+            seen.stalling -= 1;
+            seen.departures += 1;
+            drop(seen);
             outcome.note_progress();
         }
     }

@@ -91,6 +91,8 @@ pub(super) struct Totals {
     /// The most that was used since the reaper last reset this.
     pub(super) peak_used: usize,
     pub(super) retired: usize,
+    /// How many of the retired nodes are imports, which have no size here.
+    pub(super) retired_imports: usize,
     pub(super) quarantined: usize,
 }
 
@@ -463,8 +465,9 @@ impl State {
     }
 
     /// Sorts a node that has been waiting as retired.
-    pub(super) fn sort_again(&mut self, arena: &Arena, node: Box<Node>) {
+    pub(super) fn sort_again(&mut self, arena: &Arena, mut node: Box<Node>) {
         self.totals.retired -= node.size;
+        self.totals.retired_imports -= usize::from(node.marks.get_mut().is_imported());
         arena.note(Gauge::Retired, -(node.size as isize));
         self.sort(arena, node);
     }
@@ -493,6 +496,7 @@ impl State {
                 self.unfenced = self.unfenced.saturating_add(node.size);
             }
             self.totals.retired += node.size;
+            self.totals.retired_imports += usize::from(marks.is_imported());
             arena.note(Gauge::Retired, node.size as isize);
             return self.retired.file(lane, tick, node);
         }

@@ -12,6 +12,7 @@ use crate::diagnostics::{LARGEST, Subject};
 use crate::lane::Lane;
 use crate::maintenance::{Scope, Ticket};
 use crate::marks::{Points, add_point};
+use crate::object::Unreleased;
 use crate::retry::COLLECT_ROUNDS;
 use crate::shared::Shared;
 use crate::sync::atomic::Ordering::Relaxed;
@@ -119,7 +120,7 @@ impl Ladder<'_> {
             }
         }
         // This readies a second try, and returns what a hopeless one has gathered.
-        let objects = self.shared.objects.unreleased();
+        let objects = self.unreleased();
         let (stats, in_flux) = self.stats();
         let stalling = objects.stalling.then_some(Scope::OBJECTS);
         let trim = Scope::union(self.trim_scope(&stats), stalling);
@@ -264,7 +265,7 @@ impl Ladder<'_> {
     /// has passed, one more trim ends the wait. Only the `last_resort` goes on while there is hope.
     /// It also releases dropped objects, which may hold buffers.
     fn wait_for_memory(&mut self, last_resort: bool) -> Result<Option<Lease>> {
-        let (horizon, objects) = (self.horizon(), &self.shared.objects);
+        let horizon = self.horizon();
         let wants_objects = last_resort && !self.shared.is_reaping_here();
         let mut trim: Option<Ticket> = None;
         // How things stood before the last trim, so that another follows only if they change.
@@ -284,7 +285,7 @@ impl Ladder<'_> {
             let is_late = horizon.iter().all(|(lane, tick)| lane.has_passed(*tick));
             let is_spent = trimmed_late && trim.is_none();
             let unreleased = match wants_objects {
-                true => objects.unreleased(),
+                true => self.unreleased(),
                 false => Default::default(),
             };
             let in_transit = !is_spent && unreleased.in_transit;
@@ -326,6 +327,16 @@ impl Ladder<'_> {
                 return Ok(None);
             }
         }
+    }
+
+    /// The dropped objects that may hold buffers, with the owners of dropped imports.
+    fn unreleased(&self) -> Unreleased {
+        let has_imports = |arena: &std::sync::Arc<Arena>| {
+            arena.settle(usize::MAX);
+            arena.state.lock().totals.retired_imports > 0
+        };
+        let store = self.shared.store(MemoryKind::Device);
+        (self.shared.objects).unreleased(|| store.arenas().iter().any(has_imports))
     }
 
     /// What a trim could gain. Under a budget, free pages are within reach without one.

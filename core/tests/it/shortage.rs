@@ -5,7 +5,7 @@ use std::thread;
 
 use gpu_tether::backend::{MemoryKind, Severity};
 use gpu_tether::{Buffer, Cancel, Context, Error, Release, Result, Shortage, Wait};
-use gpu_tether_mock::{Call, Completion, Profile, hold};
+use gpu_tether_mock::{Call, Completion, ForeignMemory, Profile, hold};
 
 use crate::support::*;
 
@@ -252,6 +252,34 @@ fn a_buffer_inside_a_dropped_object_is_waited_for() {
         assert_eq!(bench.stats()?.host_waits, waits);
         Ok(())
     });
+}
+
+#[test]
+fn a_buffer_inside_the_owner_of_a_dropped_import_is_waited_for() {
+    for class in [Release::Prompt, Release::Stalling] {
+        tight().each(|bench| {
+            let [queue] = bench.queues();
+            let lend = |held: Box<dyn Send>| -> Result<()> {
+                let memory = ForeignMemory::new(bench, 8)?;
+                let (region, gate) = (memory.region(), hold(&queue)?);
+                // SAFETY: the memory is new, and its owner goes with it.
+                unsafe { queue.import::<u8, _>(region, (memory, held), class.clone()) }?;
+                assert!(shortage(queue.try_alloc::<u8>(BUDGET)).waiting_can_help);
+                bench.device.set_completion(Completion::Polled(20));
+                gate.open();
+                Ok(())
+            };
+            lend(Box::new(queue.alloc::<u8>(BUDGET)?))?;
+            let _all = queue.alloc::<u8>(BUDGET)?;
+            lend(Box::new(queue.alloc_host::<u8>(BUDGET)?))?;
+            queue.alloc_host::<u8>(BUDGET)?;
+            // With those imports gone, a shortage is final at once.
+            let waits = bench.stats()?.host_waits;
+            assert!(!shortage(queue.alloc::<u8>(1)).waiting_can_help);
+            assert_eq!(bench.stats()?.host_waits, waits);
+            Ok(())
+        });
+    }
 }
 
 #[test]

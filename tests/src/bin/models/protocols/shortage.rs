@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use gpu_tether::{Context, Queue, Release, Wait};
-use gpu_tether_mock::Call;
+use gpu_tether_mock::{Call, ForeignMemory};
 
 use super::{bounded, long, pair, sampled};
 use crate::harness::{Model, explore, race, reach, spawn, thread};
@@ -18,10 +18,13 @@ pub fn models() -> Vec<Model> {
         long("shortage_against_object_release", &[9], 2, inside_object)
             .outcomes(&["it waited", "it did not wait"]),
         held("shortage_against_nested_release", || {
-            nested(Release::Prompt)
+            nested(Release::Prompt, in_object)
+        }),
+        held("shortage_against_nested_import", || {
+            nested(Release::Prompt, in_import)
         }),
         held("shortage_against_stalling_release", || {
-            nested(Release::Stalling)
+            nested(Release::Stalling, in_object)
         }),
         pair("pressure_is_taken_once", &[9], pressure)
             .outcomes(&["by this thread", "by the other"]),
@@ -69,14 +72,22 @@ fn inside_object() {
     scene.end();
 }
 
-/// The same with that object in another, whose release is under way on another thread.
-fn nested(class: Release) {
+fn in_object(queue: &Queue) -> Box<dyn Send + Sync> {
+    Box::new(queue.context().tether(block(queue), Release::Prompt))
+}
+
+fn in_import(queue: &Queue) -> Box<dyn Send + Sync> {
+    let memory = ForeignMemory::new(&queue.context(), 8).unwrap();
+    let (region, owner) = (memory.region(), (memory, block(queue)));
+    // SAFETY: the memory is new, and its owner goes with it.
+    Box::new(unsafe { queue.import::<u8, _>(region, owner, Release::Prompt) }.unwrap())
+}
+
+/// The same with the block's holder in an object, whose release is under way on another thread.
+fn nested(class: Release, holder: fn(&Queue) -> Box<dyn Send + Sync>) {
     let (scene, context) = one_block();
     let queue = context.queue().unwrap();
-    let (inner, go) = (
-        context.tether(block(&queue), Release::Prompt),
-        Arc::new(Semaphore::default()),
-    );
+    let (inner, go) = (holder(&queue), Arc::new(Semaphore::default()));
     let (entered, leave) = (Arc::new(Semaphore::default()), go.clone());
     let enter = entered.clone();
     let outer = OnDrop::new(move || {
