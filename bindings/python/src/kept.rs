@@ -29,6 +29,9 @@ const STRIP_LIMIT: Duration = Duration::from_secs(1);
 const DROP_LIMIT: Duration = Duration::from_millis(100);
 
 static OWNER: LazyLock<Owner> = LazyLock::new(Owner::new);
+/// Held across a drain of [`OWNER`], and only while detached. Without it, a drain could find the owner
+/// empty while another thread has taken a ticket and not yet marked its object as due.
+static DRAINING: Mutex<()> = Mutex::new(());
 static TABLE: Mutex<Table> = Mutex::new(Table {
     entries: BTreeMap::new(),
     exporting: BTreeMap::new(),
@@ -276,12 +279,23 @@ pub fn due_descriptor() -> PyResult<RawFd> {
     Ok(OWNER.descriptor().raise()?.as_raw_fd())
 }
 
+/// How many objects have been given back so far, by any thread.
+#[pyfunction]
+pub fn count_given_back() -> PyResult<u64> {
+    check_process().raise()?;
+    let table = table();
+    Ok(table.serial - table.entries.len() as u64)
+}
+
 /// Drops the objects that the core has released, and returns their witnesses.
 #[pyfunction]
 pub fn drop_due(py: Python<'_>) -> PyResult<Vec<Py<Witness>>> {
     check_process().raise()?;
-    // The last release of a context ends it, which may wait for its driver.
-    py.detach(|| OWNER.drain()).raise()?;
+    let drain = || {
+        let _turn = DRAINING.lock();
+        OWNER.drain()
+    };
+    py.detach(drain).raise()?;
     let due = table().due.clone();
     due.into_iter().try_for_each(|key| end(py, key))?;
     Ok(mem::take(&mut table().witnesses))

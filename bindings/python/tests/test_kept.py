@@ -1,10 +1,12 @@
 """Whoever learns that work has finished finds that no buffer export is kept for it."""
 
 import asyncio
+import functools
 import mmap
 import threading
 import weakref
 
+import gpu_tether
 import numpy as np
 import pytest
 import rig
@@ -110,3 +112,45 @@ def test_a_waiter_runs_no_finalizer_and_waits_for_none(way, kind):
         WAYS[way](queue, queue.event())
         growing.clear()
     ended.wait()
+
+
+@pytest.fixture(params=["by an event", "by a chain of imports"])
+def keeping(request):
+    """A way to open contexts, and one to leave a buffer to kept objects alone."""
+    if request.param == "by an event":
+        return functools.partial(rig.open_context, "mock"), lambda q, it: q.event().keep_alive(it)
+    lender = rig.open_context(request.getfixturevalue("pocl")).queue()
+    memory = lender.alloc(1)
+    with lender.begin() as submission:
+        handle = submission.writes(memory).memory
+
+    def chain(queue, held):
+        for _ in range(16):
+            held = queue.import_memory(handle, 1, (held, memory))
+
+    return functools.partial(gpu_tether.Context.adopt, "opencl", lender.context.raw), chain
+
+
+# Each round races the daemon thread, which may be part-way through giving an object back.
+ROUNDS = range(300)
+
+
+def test_close_reports_no_buffer_that_only_kept_objects_hold(keeping):
+    open_context, keep = keeping
+    for _ in ROUNDS:
+        context = open_context()
+        queue = context.queue()
+        keep(queue, queue.alloc(1))
+        del queue
+        assert context.close().released
+
+
+@pytest.mark.usefixtures("no_automatic_collection")
+def test_a_shortage_takes_back_a_buffer_that_only_kept_objects_hold(keeping):
+    open_context, keep = keeping
+    queue = open_context(budget=4 << 20).queue()
+    for _ in ROUNDS:
+        buffer = queue.alloc(3 << 20)
+        assert buffer.nbytes == 3 << 20
+        keep(queue, buffer)
+        del buffer

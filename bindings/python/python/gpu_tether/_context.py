@@ -184,12 +184,18 @@ class Context:
         return queue if queue is not None and not queue._is_detaching else None
 
     def _try_close(self, seconds: float) -> CloseReport | None:
-        report = self._native.close(seconds)
-        if report is not None and not report[-1]:
-            # Kept objects hold the context, and may hold its buffers.
+        # Kept objects hold the context, and may hold its buffers, whose owners are kept objects in
+        # turn. The daemon thread can drop a buffer too late for one close to release its owner, so
+        # the counts are final only once two rounds of giving back have changed none.
+        seen = []
+        for _ in range(4):
+            if (report := self._native.close(seconds)) is None:
+                return None
+            seen.append(report[:5])
+            if report[-1] or seen[-3:] == [report[:5]] * 3:
+                break
             _kept.give_back()
-            report = self._native.close(seconds)
-        if report is None:
+        else:
             return None
         buffers, queues, objects, undetached, awaiting_owner, holders, released = report
         if awaiting_owner:

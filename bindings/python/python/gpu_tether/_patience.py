@@ -48,7 +48,7 @@ class Patience:
 
     def call(self, attempt: Callable[..., T], *arguments: Any) -> T:
         """Repeats a native call that changes nothing when it finds no room."""
-        retry = None
+        retry, given_back = None, 0
         while True:
             try:
                 return attempt(*arguments)
@@ -61,8 +61,12 @@ class Patience:
                     step = retry.while_pending()
                 if step == Step.STOP:
                     raise
-            if step != Step.YIELD and _collect(step):
-                retry.found_garbage()
+            if step != Step.YIELD:
+                has_found = _collect(step)
+                # A kept object that frees no memory may have been holding one that will.
+                before, given_back = given_back, _native.count_given_back()
+                if has_found or given_back != before:
+                    retry.found_garbage()
 
     def collect_early(self) -> None:
         """Answers the pool's sign that live buffers are near the limit."""
