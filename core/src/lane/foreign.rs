@@ -7,7 +7,8 @@
 //!    tick, on a lane of any kind, is covered in the same way.
 //! 2. The native queue is used only under a [`Touch`]. A borrowed one gives none to a library
 //!    thread, nor to anybody after its last handle. Its uncovered ticks are then *forsaken*.
-//! 3. Once a detach has begun, its tick is the only open one. Its fence ends all touching.
+//! 3. Once a detach has begun, its tick is the only open one. Its fence ends all touching, unless a
+//!    fence that raced with it was refused, and left lost work to cover.
 //! 4. The ticks of a capturing lane order work within the graph, and pass when the graph is gone.
 //!    While an adopted queue captures, such a lane on the same native queue is its *shadow*.
 //! 5. An owned queue whose fence can break any capture is *spared*. No question can rule out a capture
@@ -138,7 +139,7 @@ impl Drop for Touch {
 
 impl Line {
     fn is_detached(&self) -> bool {
-        self.tenure.last.is_some_and(|last| last <= self.newest)
+        self.tenure.last.is_some_and(|last| last <= self.newest) && !self.has_lost_work()
     }
 
     fn is_touched(&self) -> bool {
@@ -396,20 +397,27 @@ impl Lane {
             return Err(Error::Capturing);
         }
         let last = self.begin_detach();
-        let covered = self.cover(last);
-        if let Err(Error::DeviceFailed(_)) = covered
-            && self.is_borrowed()
-        {
-            self.stop();
-        }
-        limits
-            .start()
-            .named(&self.shared, "detach", self.subject())
-            .until(|| {
+        let mut waiting = limits.start().named(&self.shared, "detach", self.subject());
+        loop {
+            let lost = self.line.lock().lost;
+            let covered = self.cover(last.max(lost));
+            if let Err(Error::DeviceFailed(_)) = covered
+                && self.is_borrowed()
+            {
+                self.stop();
+            }
+            let mut has_lost_more = false;
+            waiting.until(|| {
                 self.shared.process.check()?;
-                Ok(!self.is_touched())
+                let line = self.line.lock();
+                has_lost_more = line.lost > lost && line.has_lost_work();
+                Ok(!line.is_touched())
             })?;
-        covered.map(|()| last)
+            covered?;
+            if !has_lost_more {
+                return Ok(last);
+            }
+        }
     }
 
     /// Spares a queue that has just been adopted (5). Those that were spared before it and have been
@@ -442,7 +450,7 @@ impl Lane {
             let last = if self.is_own() {
                 lost
             } else {
-                self.begin_detach()
+                self.begin_detach().max(lost)
             };
             let covered = self.cover(last);
             self.line.lock().tenure.refusals += u32::from(covered.is_err());

@@ -319,3 +319,22 @@ fn a_borrowed_queue_whose_capture_ended_under_its_last_work_is_reported() {
         Ok(())
     });
 }
+
+#[test]
+fn a_detach_fences_a_submission_that_was_open_and_whose_fence_was_refused() {
+    setup().each(|bench| {
+        let (borrowed, mut buffer) = (Borrowed::new(bench), bench.queue()?.alloc::<u8>(1024)?);
+        let (submission, fences) = (borrowed.begin()?, bench.calls(Call::RecordFence));
+        submission.claim(&mut buffer)?;
+        thread::scope(|scope| {
+            let detach = scope.spawn(|| borrowed.queue.detach(PATIENCE));
+            eventually(|| bench.calls(Call::RecordFence) > fences);
+            bench.device.fail_next(Call::RecordFence, Severity::Plain);
+            assert!(matches!(submission.commit(), Err(Error::Driver(_))));
+            detach.join().unwrap()
+        })?;
+        drop((borrowed, buffer));
+        close(bench);
+        Ok(())
+    });
+}
