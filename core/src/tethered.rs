@@ -86,6 +86,15 @@ impl Context {
         self.shared().ask_for_trim(Scope::OBJECTS);
         Ok(())
     }
+
+    /// Whether those releases, or any trim, have been asked for and have not ended. Until then they
+    /// may take in what is dropped meanwhile, and stall the device again.
+    ///
+    /// *Non-blocking.*
+    pub fn is_trimming(&self) -> Result<bool> {
+        self.shared().process.check()?;
+        Ok(self.shared().is_trimming())
+    }
 }
 
 impl<T> Deref for Tethered<T> {

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use gpu_tether::backend::check_process;
-use gpu_tether::{Context, Release, Result};
+use gpu_tether::{Context, Result};
 use gpu_tether_cuda::keep_until_idle;
 use gpu_tether_dynamic::Buffer;
 
@@ -31,8 +31,6 @@ struct State {
     /// Since the pledges were last weighed: how many loans there were, and the bytes of new pledges.
     loans: usize,
     new_bytes: usize,
-    /// Lives until the latest wait has ended.
-    wait: Weak<()>,
 }
 
 impl Backlog {
@@ -52,16 +50,15 @@ impl Backlog {
     }
 
     /// Whether a wait is worth its cost. None is while the last goes on: the pool grows instead.
-    pub fn is_due(&self) -> bool {
+    pub fn is_due(&self, context: &Context) -> bool {
         let [unreleased, running] = [&self.unreleased, &self.running].map(Arc::strong_count);
-        unreleased > running && self.weigh(unreleased - running) == Ok(true)
+        unreleased > running
+            && context.is_trimming() == Ok(false)
+            && self.weigh(unreleased - running) == Ok(true)
     }
 
     fn weigh(&self, ended: usize) -> Result<bool> {
         let mut state = self.state()?;
-        if state.wait.strong_count() > 0 {
-            return Ok(false);
-        }
         let is_paid_for = state.loans.max(1) * PLEDGES_PER_LOAN >= state.pledges.len();
         if !is_paid_for && state.new_bytes < MOST_BYTES {
             return Ok(ended >= MOST_LOANS);
@@ -77,22 +74,15 @@ impl Backlog {
         Ok(bytes >= MOST_BYTES || ended >= MOST_LOANS)
     }
 
-    /// Has the reaper wait for the device, and release the loans that have ended.
-    pub fn start_wait(&self, context: &Context) -> Result<()> {
-        let marker = Arc::new(());
-        self.state()?.wait = Arc::downgrade(&marker);
-        // The first has the wait made even if all that is due was left by one that failed.
-        drop(keep_until_idle(context, ())?);
-        drop(context.tether(marker, Release::Stalling)?);
-        context.start_stalling_releases()
-    }
-
-    pub fn is_waiting(&self) -> Result<bool> {
-        Ok(self.state()?.wait.strong_count() > 0)
-    }
-
     fn state(&self) -> Result<MutexGuard<'_, State>> {
         check_process()?;
         Ok(self.state.lock().unwrap_or_else(PoisonError::into_inner))
     }
+}
+
+/// Has the reaper wait for the device, and release the loans that have ended.
+pub fn start_wait(context: &Context) -> Result<()> {
+    // This has the wait made even if all that is due was left by one that failed.
+    drop(keep_until_idle(context, ())?);
+    context.start_stalling_releases()
 }

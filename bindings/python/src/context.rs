@@ -8,7 +8,7 @@ use gpu_tether_cuda::Cuda;
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 
-use crate::backlog::Backlog;
+use crate::backlog::{self, Backlog};
 use crate::diagnostics::{self, History, Holder, Stall};
 use crate::error::{Raise, figures, size};
 use crate::loan::LegacyStream;
@@ -164,17 +164,17 @@ impl Context {
     }
 
     fn is_reclaim_due(&self) -> bool {
-        self.1.backlog.is_due()
+        self.1.backlog.is_due(&self.0)
     }
 
     fn start_reclaim(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.1.backlog.start_wait(&self.0)).raise()
+        py.detach(|| backlog::start_wait(&self.0)).raise()
     }
 
     fn wait_for_reclaim(&self, py: Python<'_>, seconds: f64) -> PyResult<bool> {
         let start = Instant::now();
         py.detach(|| {
-            while self.1.backlog.is_waiting()? {
+            while self.0.is_trimming()? {
                 if start.elapsed().as_secs_f64() >= seconds.min(SLICE.as_secs_f64()) {
                     return Ok(false);
                 }

@@ -88,6 +88,14 @@ impl Shared {
         reaping.running_on.is_some() && !reaping.scope.is_empty()
     }
 
+    /// No pass need follow a request to a context that has ended, or whose workers have.
+    pub(crate) fn is_trimming(&self) -> bool {
+        let has_ended = self.family.lock().phase >= Phase::Ended;
+        let reaping = self.reaping.lock();
+        let is_served = reaping.running_on.is_some() || !has_ended && !reaping.is_orphaned;
+        reaping.done < reaping.asked && is_served
+    }
+
     pub(crate) fn is_done(&self, ticket: Ticket) -> bool {
         self.reaping.lock().done >= ticket.0
     }

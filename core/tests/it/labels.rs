@@ -152,6 +152,7 @@ fn non_blocking_functions_return_while_work_is_held_and_the_reaper_is_stuck() {
                 "Context::failure" => bench.failure(),
                 "Context::tether" => bench.tether((), Release::Stalling)?,
                 "Context::start_stalling_releases" => bench.start_stalling_releases()?,
+                "Context::is_trimming" => bench.is_trimming()?,
                 "Queue::try_alloc" => (queue.try_alloc::<u8>(4 * MIB)?, queue.try_alloc::<u8>(8 * MIB).unwrap_err()),
                 "Queue::try_reuse" => assert!(queue.try_reuse::<u64>(usize::MAX).is_none()),
                 "Queue::event" => queue.event()?,

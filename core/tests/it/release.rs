@@ -3,7 +3,7 @@
 use std::thread;
 
 use gpu_tether::backend::Severity;
-use gpu_tether::{Error, Owner, Release};
+use gpu_tether::{Context, Error, Owner, Release};
 use gpu_tether_mock::{Call, Module, Profile, hold};
 
 use crate::support::*;
@@ -118,6 +118,27 @@ fn stalling_releases_can_be_started_without_trimming_the_pool() {
         bench.settle();
         assert_eq!(releases.count(), 1);
         assert!(bench.memory().reserved_bytes >= 4 * MIB);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_trim_lasts_until_what_was_dropped_during_it_has_been_released() {
+    setup().on([Profile::Cuda, Profile::Pocl], |bench| {
+        let (context, (tell, told)) = (Context::clone(bench), std::sync::mpsc::channel());
+        let asks = on_drop(move || tell.send(context.is_trimming()).unwrap());
+        let later = bench.tether(asks, Release::Stalling)?;
+        bench.tether(later, Release::Stalling)?;
+        assert!(!bench.is_trimming()?);
+        bench.start_stalling_releases()?;
+        assert!(bench.is_trimming()?);
+        bench.settle();
+        assert_eq!(told.try_recv(), Ok(Ok(true)));
+        assert!(!bench.is_trimming()?);
+        // No pass follows the second close.
+        close(bench);
+        close(bench);
+        assert!(!bench.is_trimming()?);
         Ok(())
     });
 }
