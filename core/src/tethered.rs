@@ -87,8 +87,8 @@ impl Context {
         Ok(())
     }
 
-    /// Whether those releases, or any trim, have been asked for and have not ended. Until then they
-    /// may take in what is dropped meanwhile, and stall the device again.
+    /// Whether a trim, or [`start_stalling_releases`](Self::start_stalling_releases), has been asked
+    /// for and has not ended. Until it has, it may release what is dropped, and stall the device again.
     ///
     /// *Non-blocking.*
     pub fn is_trimming(&self) -> Result<bool> {

@@ -139,7 +139,7 @@ impl Drop for Touch {
 
 impl Line {
     fn is_detached(&self) -> bool {
-        self.tenure.last.is_some_and(|last| last <= self.newest) && !self.has_lost_work()
+        self.tenure.last.is_some_and(|last| last <= self.newest)
     }
 
     fn is_touched(&self) -> bool {
@@ -272,7 +272,8 @@ impl Lane {
         let is_ending = purpose == Purpose::Work && line.tenure.last.is_some();
         // A queue of our own needs a touch only for lost work, and without that may be gone.
         let is_needless = self.is_own() && !line.has_lost_work();
-        if is_ending || is_needless || line.is_detached() || self.passed() == Tick::STOPPED {
+        let is_over = line.is_detached() && !(self.is_adopted() && line.has_lost_work());
+        if is_ending || is_needless || is_over || self.passed() == Tick::STOPPED {
             return Err(Error::Detached);
         }
         if self.is_borrowed() && self.is_dropped() {
@@ -460,7 +461,8 @@ impl Lane {
 
     /// Whether a dropped, owned queue may carry work that no fence follows.
     pub(super) fn lacks_last_fence(&self, line: &Line) -> bool {
-        matches!(self.kind, Kind::Adopted(Ownership::Owned)) && !line.is_detached()
+        matches!(self.kind, Kind::Adopted(Ownership::Owned))
+            && (!line.is_detached() || line.has_lost_work())
     }
 
     /// Refuses new work on a lane of our own capture.

@@ -88,7 +88,7 @@ impl Shared {
         reaping.running_on.is_some() && !reaping.scope.is_empty()
     }
 
-    /// No pass need follow a request to a context that has ended, or whose workers have.
+    /// Whether a trim is running or will. None may run once the context or its workers have ended.
     pub(crate) fn is_trimming(&self) -> bool {
         let has_ended = self.family.lock().phase >= Phase::Ended;
         let reaping = self.reaping.lock();

@@ -135,7 +135,13 @@ fn a_trim_lasts_until_what_was_dropped_during_it_has_been_released() {
         bench.settle();
         assert_eq!(told.try_recv(), Ok(Ok(true)));
         assert!(!bench.is_trimming()?);
-        // No pass follows the second close.
+        Ok(())
+    });
+}
+
+#[test]
+fn a_context_that_has_ended_is_not_trimming_though_no_pass_answered_its_last_close() {
+    setup().threaded().each(|bench| {
         close(bench);
         close(bench);
         assert!(!bench.is_trimming()?);
