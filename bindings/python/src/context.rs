@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gpu_tether::{Builder, Error, Ownership};
+use gpu_tether::{Builder, Error, Ownership, Wait};
 use gpu_tether_cuda::Cuda;
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
@@ -13,7 +13,10 @@ use crate::diagnostics::{self, History, Holder, Stall};
 use crate::error::{Raise, figures, size};
 use crate::loan::LegacyStream;
 use crate::submission::Submissions;
-use crate::{SLICE, slice, unless_cut_short};
+use crate::{SLICE, slice, slice_of, unless_cut_short};
+
+/// Each slice of a trim or a close asks for a pass of its own over every queue, and must outlast it.
+const SLICE_PER_QUEUE: Duration = Duration::from_micros(100);
 
 type Figures = ([usize; 10], [usize; 10], [u64; 7]);
 type Report = (usize, usize, usize, usize, usize, Vec<Holder>, bool);
@@ -55,6 +58,12 @@ impl From<gpu_tether::Context> for Context {
 }
 
 impl Context {
+    /// One slice of a trim or a close.
+    fn trim_slice(&self, seconds: f64) -> Wait {
+        let queues = Arc::strong_count(&self.1) as u32 - 1;
+        slice_of(SLICE + SLICE_PER_QUEUE * queues, seconds)
+    }
+
     fn build(
         py: Python<'_>,
         (budget, host_budget, max_pending, stall_threshold, diagnostics, record): Limits<'_>,
@@ -196,10 +205,10 @@ impl Context {
 
     fn trim(&self, py: Python<'_>, seconds: f64) -> PyResult<bool> {
         let trim = || {
-            self.0.trim(slice(seconds))?;
+            self.0.trim(self.trim_slice(seconds))?;
             // The loans that it has ended may leave buffers that need a fence on the legacy stream.
             if self.0.stats()?.queues_awaiting_fence > 0 {
-                self.0.trim(slice(seconds))?;
+                self.0.trim(self.trim_slice(seconds))?;
             }
             Ok(())
         };
@@ -207,7 +216,7 @@ impl Context {
     }
 
     fn close(&self, py: Python<'_>, seconds: f64) -> PyResult<Option<Report>> {
-        let report = unless_cut_short(py.detach(|| self.0.close(slice(seconds))))?;
+        let report = unless_cut_short(py.detach(|| self.0.close(self.trim_slice(seconds))))?;
         Ok(report.map(|it| {
             (
                 it.live_buffers,

@@ -23,10 +23,9 @@ use pyo3::prelude::*;
 use crate::error::Raise;
 use crate::exports;
 
-/// How long another thread's strip is waited for. It may have been stopped by the interpreter's exit.
-const STRIP_LIMIT: Duration = Duration::from_secs(1);
-/// The same for a drop, whose finalizer may want a lock that the waiter holds.
-const DROP_LIMIT: Duration = Duration::from_millis(100);
+/// How long another thread's strip or drop is waited for. The interpreter's exit may have stopped it,
+/// and a finalizer may want a lock that the waiter holds.
+const LIMIT: Duration = Duration::from_secs(1);
 
 static OWNER: LazyLock<Owner> = LazyLock::new(Owner::new);
 /// Held across a drain of [`OWNER`], and only while detached. Without it, a drain could find the owner
@@ -161,13 +160,12 @@ pub unsafe fn import(
 fn await_other(
     py: Python<'_>,
     key: Key,
-    limit: Duration,
     since: impl Fn(&State) -> Option<(ThreadId, Instant)>,
 ) -> MutexGuard<'static, Table> {
     loop {
         let guard = table();
         match guard.entries.get(&key).and_then(&since) {
-            Some((by, since)) if by != thread::current().id() && since.elapsed() < limit => {}
+            Some((by, since)) if by != thread::current().id() && since.elapsed() < LIMIT => {}
             _ => return guard,
         }
         drop(guard);
@@ -177,7 +175,7 @@ fn await_other(
 
 /// Ends the buffer exports of an object whose work has finished (2).
 fn strip(py: Python<'_>, key: Key) {
-    let mut guard = await_other(py, key, STRIP_LIMIT, |state| match *state {
+    let mut guard = await_other(py, key, |state| match *state {
         State::Stripping(by, since) => Some((by, since)),
         _ => None,
     });
@@ -206,7 +204,7 @@ fn strip(py: Python<'_>, key: Key) {
 /// Drops an object, or waits for the thread that is dropping it (3).
 fn end(py: Python<'_>, key: Key) -> PyResult<()> {
     strip(py, key);
-    let mut guard = await_other(py, key, DROP_LIMIT, |state| match *state {
+    let mut guard = await_other(py, key, |state| match *state {
         State::Dropping(by, since) => Some((by, since)),
         _ => None,
     });

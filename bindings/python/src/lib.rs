@@ -36,8 +36,12 @@ const SLICE: Duration = Duration::from_millis(20);
 
 /// One slice of a wait that has `seconds` left.
 fn slice(seconds: f64) -> Wait {
-    let left = Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(SLICE);
-    Wait::from(left.min(SLICE)).interruptible()
+    slice_of(SLICE, seconds)
+}
+
+fn slice_of(most: Duration, seconds: f64) -> Wait {
+    let left = Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(most);
+    Wait::from(left.min(most)).interruptible()
 }
 
 /// The outcome of a slice, which is `None` if the wait has to go on.

@@ -185,6 +185,13 @@ def test_close_reports_what_is_held_and_then_releases_it(backend):
     assert context.close().released
 
 
+def test_trim_and_close_end_with_thousands_of_queues():
+    context = rig.open_context("mock")
+    queues = [context.queue() for _ in range(2000)]
+    context.trim(timeout=100)
+    assert context.close(timeout=100).live_queues == len(queues)
+
+
 def test_an_exception_leaves_a_with_block_while_work_is_held(context, queue):
     with rig.hold(queue):
         with pytest.raises(KeyError), context:
