@@ -59,8 +59,11 @@ impl Rig for OpenClRig {
             stamp: program.kernel("stamp")?,
             check: program.kernel("check")?,
             holder: Holder::UserEvent,
+            least_items: MAX_ITEMS,
         };
+        // PoCL 3.1 aborts if a kernel's widest launch so far runs beside narrower ones.
         kernels.run_each(&queue)?;
+        kernels.least_items = 0;
         if self.device.is_gpu() {
             kernels.holder = Holder::choose(&queue, &program, |other| kernels.run_each(other))?;
         }
@@ -117,6 +120,7 @@ struct OpenClKernels {
     stamp: Kernel,
     check: Kernel,
     holder: Holder,
+    least_items: usize,
 }
 
 impl OpenClKernels {
@@ -133,10 +137,11 @@ impl OpenClKernels {
         })?;
         queue.download(&b)?.wait().map(drop)
     }
-}
 
-fn grid(work: usize) -> Grid {
-    Grid::from(work.min(MAX_ITEMS).next_multiple_of(GROUP)).group([GROUP])
+    fn grid(&self, work: usize) -> Grid {
+        let items = work.clamp(self.least_items, MAX_ITEMS);
+        Grid::from(items.next_multiple_of(GROUP)).group([GROUP])
+    }
 }
 
 /// How many words `stamp` writes.
@@ -164,7 +169,10 @@ impl Kernels for OpenClKernels {
             Arg::value(&shift),
         ];
         // SAFETY: the kernel touches `len` words of each operand, and writes only `output`.
-        unsafe { self.affine.launch(submission, grid(input.len()), &args) }
+        unsafe {
+            self.affine
+                .launch(submission, self.grid(input.len()), &args)
+        }
     }
 
     fn add(
@@ -178,7 +186,7 @@ impl Kernels for OpenClKernels {
         let len = output.len() as u64;
         let args = [left.into(), right.into(), output.into(), Arg::value(&len)];
         // SAFETY: the kernel touches `len` words of each operand, and writes only `output`.
-        unsafe { self.add.launch(submission, grid(output.len()), &args) }
+        unsafe { self.add.launch(submission, self.grid(output.len()), &args) }
     }
 
     fn stamp(
@@ -194,7 +202,7 @@ impl Kernels for OpenClKernels {
         let [len, stride, count] = sizes.each_ref().map(Arg::value);
         let args = [buffer.into(), len, stride, count, Arg::value(&seed)];
         // SAFETY: the kernel clamps each index to the last word.
-        unsafe { self.stamp.launch(submission, grid(points), &args) }
+        unsafe { self.stamp.launch(submission, self.grid(points), &args) }
     }
 
     fn check(
@@ -218,7 +226,7 @@ impl Kernels for OpenClKernels {
             errors.into(),
         ];
         // SAFETY: the kernel clamps each index to the last word, and writes only `errors[0]`.
-        unsafe { self.check.launch(submission, grid(points), &args) }
+        unsafe { self.check.launch(submission, self.grid(points), &args) }
     }
 
     fn hold(&self, queue: &Queue) -> Result<Box<dyn Gate>> {
