@@ -4,12 +4,15 @@ import gc
 import os
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import gpu_tether
 import pytest
 import rig
+
+PYOPENCL_NEEDS_THE_GIL = (
+    "The global interpreter lock (GIL) has been enabled to load module 'pyopencl._cl'"
+)
 
 
 @pytest.fixture(scope="session")
@@ -54,10 +57,7 @@ def child():
 
     def run(program, *arguments):
         command = [sys.executable, Path(__file__).parent / "programs" / program, *arguments]
-        # Importing PyOpenCL would turn the GIL on.
-        uses_pyopencl = "pyopencl" in str([program, *arguments])
-        is_forced = uses_pyopencl and sysconfig.get_config_var("Py_GIL_DISABLED")
-        env = os.environ | ({"PYTHON_GIL": "0"} if is_forced else {})
+        env = os.environ | {"PYTHONWARNINGS": f"ignore:{PYOPENCL_NEEDS_THE_GIL}"}
         return subprocess.run(command, env=env, capture_output=True, text=True, timeout=100)
 
     return run

@@ -159,13 +159,7 @@ impl Environment {
 
     fn run_tests(&self, suite: &mut Suite) -> Result<()> {
         suite.relay(self.pytest("tests"))?;
-
-        let mut opencl = self.pytest("tests/opencl");
-        if self.path.ends_with("no-gil") {
-            // Importing PyOpenCL would turn the GIL on.
-            opencl.env("PYTHON_GIL", "0");
-        }
-        suite.relay(opencl)?;
+        suite.relay(self.pytest("tests/opencl"))?;
 
         crate::progress::print("on the stand-in for libcuda (simulated):");
         let mut simulated = self.pytest("tests/cuda");
