@@ -156,29 +156,21 @@ pub unsafe fn import(
     })
 }
 
-/// Waits for as long as another thread has the entry in a state that `since` gives the start of.
-fn await_other(
-    py: Python<'_>,
-    key: Key,
-    since: impl Fn(&State) -> Option<(ThreadId, Instant)>,
-) -> MutexGuard<'static, Table> {
-    loop {
-        let guard = table();
-        match guard.entries.get(&key).and_then(&since) {
-            Some((by, since)) if by != thread::current().id() && since.elapsed() < LIMIT => {}
-            _ => return guard,
-        }
-        drop(guard);
-        py.detach(|| thread::sleep(Duration::from_micros(50)));
-    }
+/// Whether `by` is another thread, and has been at its strip or drop for less than [`LIMIT`].
+fn is_awaited(by: ThreadId, since: Instant) -> bool {
+    by != thread::current().id() && since.elapsed() < LIMIT
 }
 
-/// Ends the buffer exports of an object whose work has finished (2).
+/// Ends the buffer exports of an object whose work has finished (2), or waits for the thread that does.
 fn strip(py: Python<'_>, key: Key) {
-    let mut guard = await_other(py, key, |state| match *state {
-        State::Stripping(by, since) => Some((by, since)),
-        _ => None,
-    });
+    let mut guard = table();
+    while let Some(&State::Stripping(by, since)) = guard.entries.get(&key)
+        && is_awaited(by, since)
+    {
+        drop(guard);
+        py.detach(|| thread::sleep(Duration::from_micros(50)));
+        guard = table();
+    }
     if !guard.exporting.contains_key(&key) {
         return;
     }
@@ -201,13 +193,10 @@ fn strip(py: Python<'_>, key: Key) {
     drop(guard);
 }
 
-/// Drops an object, or waits for the thread that is dropping it (3).
+/// Drops an object, unless another thread is at it.
 fn end(py: Python<'_>, key: Key) -> PyResult<()> {
     strip(py, key);
-    let mut guard = await_other(py, key, |state| match *state {
-        State::Dropping(by, since) => Some((by, since)),
-        _ => None,
-    });
+    let mut guard = table();
     let Some(state @ (State::Whole(..) | State::Stripped(_))) = guard.entries.get_mut(&key) else {
         return Ok(());
     };
@@ -283,6 +272,18 @@ pub fn count_given_back() -> PyResult<u64> {
     check_process().raise()?;
     let table = table();
     Ok(table.serial - table.entries.len() as u64)
+}
+
+/// Whether to wait for a drop that another thread began at least so many `seconds` ago (3).
+#[pyfunction]
+pub fn is_dropping_elsewhere(seconds: f64) -> PyResult<bool> {
+    check_process().raise()?;
+    let table = table();
+    let mut states = table.due.iter().filter_map(|key| table.entries.get(key));
+    Ok(states.any(|state| {
+        matches!(*state, State::Dropping(by, since)
+            if is_awaited(by, since) && since.elapsed().as_secs_f64() >= seconds)
+    }))
 }
 
 /// Drops the objects that the core has released, and returns their witnesses.

@@ -83,6 +83,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(dlpack::make_capsule, module)?)?;
     module.add_function(wrap_pyfunction!(kept::due_descriptor, module)?)?;
     module.add_function(wrap_pyfunction!(kept::drop_due, module)?)?;
+    module.add_function(wrap_pyfunction!(kept::is_dropping_elsewhere, module)?)?;
     module.add_function(wrap_pyfunction!(kept::count_given_back, module)?)?;
     module.add_function(wrap_pyfunction!(kept::end_finished_exports, module)?)
 }

@@ -154,3 +154,29 @@ def test_a_shortage_takes_back_a_buffer_that_only_kept_objects_hold(keeping):
         assert buffer.nbytes == 3 << 20
         keep(queue, buffer)
         del buffer
+
+
+def test_close_keeps_its_deadline_while_a_finalizer_is_stuck():
+    def times_out():
+        queue = rig.open_context("mock").queue()
+        began, may_end = threading.Event(), threading.Event()
+
+        class Stuck:
+            def __del__(self):
+                began.set()
+                may_end.wait()
+
+        with rig.hold(queue):
+            (maker := threading.Thread(target=lambda: queue.event().keep_alive(Stuck()))).start()
+            maker.join()
+        try:
+            began.wait()
+            queue.context.close(timeout=0.05)
+        except TimeoutError:
+            return True
+        finally:
+            may_end.set()
+        return False
+
+    # After a second the finalizer is no longer waited for, so a round can come too late.
+    assert any(times_out() for _ in range(5))

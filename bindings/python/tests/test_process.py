@@ -14,9 +14,12 @@ def test_f2_dropping_a_pending_copy_stops_no_other_thread(backend, child):
 
 
 @pytest.mark.usefixtures("pocl")
-def test_f2_hangs_on_pyopencl(child):
+def test_f2_hangs_on_pyopencl(child, monkeypatch):
     if importlib.util.find_spec("pyopencl") is None:
         pytest.skip("the naive twin of F2: PyOpenCL is not installed")
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        # The collection must be what hangs. Only one thread ever gets into PyOpenCL.
+        monkeypatch.setenv("PYTHON_GIL", "0")
     done = child("f2.py", "pyopencl", "3")
     assert done.stdout == ""
     assert "Timeout" in done.stderr

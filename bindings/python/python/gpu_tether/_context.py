@@ -194,7 +194,8 @@ class Context:
             seen.append(report[:5])
             if report[-1] or seen[-3:] == [report[:5]] * 3:
                 break
-            _kept.give_back()
+            if not _kept.give_back(seconds):
+                return None
         else:
             return None
         buffers, queues, objects, undetached, awaiting_owner, holders, released = report

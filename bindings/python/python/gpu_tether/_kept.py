@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import gc
+import math
 import select
 import threading
 import time
@@ -55,7 +56,13 @@ def _serve(descriptor: int) -> None:
                 gc.collect()
 
 
-def give_back() -> None:
-    """Drops what is due on this thread, or waits for the thread that is dropping it."""
+def give_back(seconds: float = math.inf) -> bool:
+    """Drops what is due, and waits for other threads' drops. Returns false if time runs out."""
     _native.end_finished_exports()
     _native.drop_due()
+    start = time.monotonic()
+    while _native.is_dropping_elsewhere(waited := time.monotonic() - start):
+        if waited >= seconds:
+            return False
+        time.sleep(max(50e-6, min(waited / 8, 1e-3)))
+    return True
