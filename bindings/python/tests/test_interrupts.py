@@ -136,7 +136,7 @@ def test_the_daemon_thread_goes_on_after_an_interrupted_wait():
         with rig.hold(queue):
             queue.event().keep_alive(object())
         press(queue.event().wait)
-        value, given_back = np.zeros(1), threading.Event()
+        value, given_back = np.zeros(1), rig.Flag()
         weakref.finalize(value, given_back.set)
         queue.event().keep_alive(value)
         del value

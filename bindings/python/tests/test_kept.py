@@ -95,7 +95,7 @@ class Plain:
 @pytest.mark.parametrize("way", ["wait", "poll", "await", "stats"])
 def test_a_waiter_runs_no_finalizer_and_waits_for_none(way, kind):
     queue = rig.open_context("mock").queue()
-    lock, ended, growing = threading.Lock(), threading.Event(), bytearray(1)
+    lock, ended, growing = threading.Lock(), rig.Flag(), bytearray(1)
 
     def finalize():
         with lock:

@@ -162,7 +162,7 @@ def test_an_allocation_waits_for_a_buffer_that_a_kept_object_holds(backend):
 
 def test_a_kept_object_is_given_back_by_a_python_thread_with_no_further_call(backend):
     queue = rig.open_context(backend).queue()
-    kept, threads, given_back = np.zeros(1), [], threading.Event()
+    kept, threads, given_back = np.zeros(1), [], rig.Flag()
     weakref.finalize(kept, lambda: (threads.append(threading.current_thread()), given_back.set()))
     with rig.hold(queue):
         queue.event().keep_alive({"view": kept[:]})

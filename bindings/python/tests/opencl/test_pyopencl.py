@@ -1,19 +1,19 @@
 """`gpu_tether.pyopencl.enqueue_copy`."""
 
-import threading
 import weakref
 
 import numpy as np
 import pyopencl as cl
 import pyopencl.array as cl_array
 import pytest
+import rig
 from gpu_tether.pyopencl import Allocator, enqueue_copy
 
 
 def test_a_copy_keeps_both_sides_and_its_event_can_be_dropped(first, second, hold):
     array = cl_array.zeros(first, 8, np.int32, allocator=Allocator(first, second))
     source, result = np.arange(4, dtype=np.int32), np.zeros(8, np.int32)
-    ended = threading.Event()
+    ended = rig.Flag()
     weakref.finalize(source, ended.set)
     open_gate = hold(first)
     # More than the dozen events after which PyOpenCL's arrays wait.
@@ -22,7 +22,7 @@ def test_a_copy_keeps_both_sides_and_its_event_can_be_dropped(first, second, hol
     done = enqueue_copy(second, result, array)
     del source, array
     assert done.command_execution_status != cl.command_execution_status.COMPLETE
-    assert not ended.is_set()
+    assert not ended.wait(0)
     open_gate()
     done.wait()
     assert list(result) == [0, 0, 0, 1, 2, 3, 0, 0]
@@ -31,13 +31,13 @@ def test_a_copy_keeps_both_sides_and_its_event_can_be_dropped(first, second, hol
 
 def test_a_dropped_download_keeps_its_destination(first, hold):
     memory = cl_array.to_device(first, np.arange(4, dtype=np.uint8)).base_data
-    result, ended = np.zeros(2, np.uint8), threading.Event()
+    result, ended = np.zeros(2, np.uint8), rig.Flag()
     view = result[:]
     weakref.finalize(view, ended.set)
     open_gate = hold(first)
     enqueue_copy(first, view, memory, src_offset=2, is_blocking=False)
     del view, memory
-    assert not ended.is_set()
+    assert not ended.wait(0)
     open_gate()
     assert ended.wait(60)
     assert list(result) == [2, 3]

@@ -4,7 +4,6 @@ import gc
 import multiprocessing
 import os
 import sys
-import threading
 import warnings
 import weakref
 
@@ -45,7 +44,7 @@ def main(backend):
     queue = context.queue()
     gate = rig.hold(queue)
     download = queue.download(queue.upload(b"parent"))
-    kept, given_back = np.zeros(1), threading.Event()
+    kept, given_back = np.zeros(1), rig.Flag()
     weakref.finalize(kept, given_back.set)
     download.event.keep_alive(kept)
     del kept
@@ -62,7 +61,7 @@ def main(backend):
     for method in "fork", "spawn":
         print(f"{method}:", in_worker(method, backend), flush=True)
 
-    assert not given_back.is_set()
+    assert not given_back.wait(0)
     gate.open()
     given_back.wait()
     print(bytes(download.wait()).decode())

@@ -82,6 +82,20 @@ class Owner:
         self.ends.put(threading.current_thread().name)
 
 
+class Flag:
+    """Set once by a finalizer. A `threading.Event` deadlocks if that runs inside its `wait`."""
+
+    def __init__(self):
+        self.unset = threading.Lock()
+        self.unset.acquire()
+        self.set = self.unset.release
+
+    def wait(self, timeout=-1):
+        if is_set := self.unset.acquire(timeout=timeout):
+            self.unset.release()
+        return is_set
+
+
 class Cycle:
     """Garbage that only a collection frees."""
 
