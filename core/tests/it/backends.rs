@@ -1,12 +1,15 @@
 //! Backends that describe themselves differently from any profile of the mock.
 
 use gpu_tether::backend::{
-    Backend, DriverResult, Info, Pages, RawFence, RawQueue, Region, Segments, Severity, Windows,
+    Backend, DeviceWait, DriverResult, Info, Pages, RawFence, RawQueue, Region, Segments, Severity,
+    Windows,
 };
 use gpu_tether_mock::{Device, Mock};
 
 /// With this name, a [`Bare`] offers neither pages nor segments.
 pub const NO_MEMORY: &str = "no memory";
+/// With this name, it offers a wait for the device, which panics.
+pub const PANICS_IN_WAIT: &str = "panics in its wait";
 
 /// The mock under another description, with no optional trait but those for memory.
 pub struct Bare(Mock, Info);
@@ -52,6 +55,10 @@ unsafe impl Backend for Bare {
         self.1.windows.then_some(&self.0)
     }
 
+    fn device_wait(&self) -> Option<&dyn DeviceWait> {
+        (self.1.name == PANICS_IN_WAIT).then_some(self)
+    }
+
     /// Says only that the work has ended, as `clFinish` may.
     unsafe fn quiesce(&self, queue: RawQueue) -> DriverResult {
         // SAFETY: the caller's promises pass on unchanged.
@@ -72,5 +79,12 @@ unsafe impl Backend for Bare {
         copy(queue: RawQueue, source: Region, destination: Region) -> ();
         fill(queue: RawQueue, destination: Region, pattern: &[u8]) -> ();
         release_context() -> ();
+    }
+}
+
+// SAFETY: it never claims that the device is idle.
+unsafe impl DeviceWait for Bare {
+    unsafe fn wait_for_device(&self) -> DriverResult {
+        panic!("a bug in the backend")
     }
 }

@@ -9,6 +9,7 @@ use gpu_tether::{
 };
 use gpu_tether_mock::{Call, Device, ForeignQueue, Profile};
 
+use crate::backends::{Bare, PANICS_IN_WAIT};
 use crate::support::*;
 
 const BUDGET: usize = 16 * MIB;
@@ -228,6 +229,18 @@ fn no_capture_begins_while_the_device_is_waited_for() {
         cache.end_capture(&GraphPool::default());
         Ok(())
     });
+}
+
+#[test]
+fn a_capture_can_begin_after_a_wait_for_the_device_has_panicked() -> Test {
+    let (_watchdog, device) = (watchdog(), Device::new(Profile::Cuda));
+    let backend = Bare::new(&device, |it| it.name = PANICS_IN_WAIT.into());
+    let cache = StreamCache::new(Context::builder(backend))?;
+    drop(cache.alloc(LARGE, 1, None)?);
+    assert!(panics(|| cache.empty_cache()));
+    cache.begin_capture()?;
+    assert!(cache.is_capturing());
+    Ok(())
 }
 
 #[test]

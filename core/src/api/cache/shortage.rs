@@ -14,7 +14,7 @@ use crate::runtime::Patience;
 use crate::types::{Error, MemoryKind, Result, Shortage};
 use crate::wait::Wait;
 
-/// Undoes a change of the state, even if the collect hook unwinds.
+/// Undoes a change of the state, even if the collect hook or the backend unwinds.
 struct Undo<'a>(&'a StreamCache, fn(&mut State));
 
 impl Drop for Undo<'_> {
@@ -120,6 +120,7 @@ impl StreamCache {
         }
         state.waiters += 1;
         drop(state);
+        let waiter = Undo(self, |state| state.waiters -= 1);
         let ticks: Vec<_> = arenas
             .iter()
             .map(|it| it.timeline().before_device_wait())
@@ -132,7 +133,7 @@ impl StreamCache {
                     .wait_for_device()
             })
         });
-        self.state.lock().waiters -= 1;
+        drop(waiter);
         waited?;
         (arenas.iter().zip(ticks))
             .for_each(|(arena, tick)| arena.timeline().after_device_wait(tick));
