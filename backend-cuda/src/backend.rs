@@ -390,8 +390,8 @@ unsafe impl Pages for Cuda {
         unsafe { self.memory(kind).release_range(address, bytes) }
     }
 
-    unsafe fn create_page(&self, kind: MemoryKind) -> DriverResult<RawPage> {
-        self.memory(kind).create_page()
+    unsafe fn create_page(&self, kind: MemoryKind, bytes: usize) -> DriverResult<RawPage> {
+        self.memory(kind).create_page(bytes)
     }
 
     unsafe fn release_page(&self, kind: MemoryKind, page: RawPage) -> DriverResult {
@@ -399,14 +399,20 @@ unsafe impl Pages for Cuda {
         unsafe { self.memory(kind).release_page(page) }
     }
 
-    unsafe fn map_page(&self, kind: MemoryKind, address: usize, page: RawPage) -> DriverResult {
+    unsafe fn map_page(
+        &self,
+        kind: MemoryKind,
+        address: usize,
+        bytes: usize,
+        page: RawPage,
+    ) -> DriverResult {
         // SAFETY: the core's promise.
-        unsafe { self.memory(kind).map_page(address, page) }
+        unsafe { self.memory(kind).map_page(address, bytes, page) }
     }
 
-    unsafe fn unmap_page(&self, kind: MemoryKind, address: usize) -> DriverResult {
+    unsafe fn unmap_page(&self, kind: MemoryKind, address: usize, bytes: usize) -> DriverResult {
         // SAFETY: the core's promise.
-        unsafe { self.memory(kind).unmap_page(address) }
+        unsafe { self.memory(kind).unmap_page(address, bytes) }
     }
 }
 

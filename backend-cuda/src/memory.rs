@@ -38,7 +38,7 @@ pub(crate) struct Memory {
     device: Location,
     /// Where pages are created.
     home: Location,
-    /// Zero if plain allocations are used.
+    /// The smallest page, or zero if plain allocations are used.
     page: usize,
     /// Pinned pages that were never mapped, and so are not initialized yet.
     fresh: Mutex<BTreeSet<usize>>,
@@ -122,10 +122,10 @@ impl Memory {
         let address = self.reserve_range(self.page)?;
         // SAFETY: each step undoes one that succeeded, and no work knows the address.
         unsafe {
-            let used = self.create_page().and_then(|page| {
+            let used = self.create_page(self.page).and_then(|page| {
                 let mapped = self
-                    .map_page(address, page)
-                    .and_then(|()| self.unmap_page(address));
+                    .map_page(address, self.page, page)
+                    .and_then(|()| self.unmap_page(address, self.page));
                 mapped.and(self.release_page(page))
             });
             // A device that is full for now has pages all the same.
@@ -227,14 +227,14 @@ impl Memory {
         }
     }
 
-    pub(crate) fn create_page(&self) -> DriverResult<RawPage> {
+    pub(crate) fn create_page(&self, bytes: usize) -> DriverResult<RawPage> {
         let _scope = self.native.enter()?;
         let (mut page, properties) = (0, PageProperties::new(self.home));
         // SAFETY: both pointers are valid.
         unsafe {
             call!(
                 self.native.driver,
-                cuMemCreate(&mut page, self.page, &properties, 0)
+                cuMemCreate(&mut page, bytes, &properties, 0)
             )
         }?;
         if self.kind == MemoryKind::Host {
@@ -253,8 +253,13 @@ impl Memory {
     }
 
     /// # Safety
-    /// The page is from `create_page`, and the address is a vacant one in a reserved range.
-    pub(crate) unsafe fn map_page(&self, address: usize, page: RawPage) -> DriverResult {
+    /// The page is from `create_page` with this size, and the addresses are vacant in a reserved range.
+    pub(crate) unsafe fn map_page(
+        &self,
+        address: usize,
+        bytes: usize,
+        page: RawPage,
+    ) -> DriverResult {
         let (_scope, driver) = (self.native.enter()?, self.native.driver);
         let address = address as CUdeviceptr;
         let access = [
@@ -268,33 +273,33 @@ impl Memory {
         // SAFETY: the caller's promise. A mapping without access is taken back, since a call that
         // fails must have created nothing.
         unsafe {
-            call!(driver, cuMemMap(address, self.page, 0, page.0 as u64, 0))?;
+            call!(driver, cuMemMap(address, bytes, 0, page.0 as u64, 0))?;
             call!(
                 driver,
-                cuMemSetAccess(address, self.page, access.as_ptr(), access.len())
+                cuMemSetAccess(address, bytes, access.as_ptr(), access.len())
             )
             .inspect_err(|_| {
-                (driver.cuMemUnmap)(address, self.page);
+                (driver.cuMemUnmap)(address, bytes);
             })?;
         }
         // A page that has been mapped before may hold a buffer's contents, or have work pending.
         let is_fresh = self.fresh.lock().remove(&page.0);
         if is_fresh {
             // SAFETY: the host has access to the page now, and nobody has used it.
-            unsafe { initialize(address as usize, self.page) };
+            unsafe { initialize(address as usize, bytes) };
         }
         Ok(())
     }
 
     /// # Safety
-    /// A page is mapped at the address, and no work is pending on it there.
-    pub(crate) unsafe fn unmap_page(&self, address: usize) -> DriverResult {
+    /// A page of this size is mapped at the address, and no work is pending on it there.
+    pub(crate) unsafe fn unmap_page(&self, address: usize, bytes: usize) -> DriverResult {
         let _scope = self.native.enter_if_alive()?;
         // SAFETY: the caller's promise.
         unsafe {
             call!(
                 self.native.driver,
-                cuMemUnmap(address as CUdeviceptr, self.page)
+                cuMemUnmap(address as CUdeviceptr, bytes)
             )
         }
     }

@@ -180,15 +180,16 @@ impl Memory {
                 route: Route::Direct,
             });
         }
-        let page = self.page_size(kind)?;
-        let first = address & !(page - 1);
+        let holder = self.mappings.range(base..=address).next_back();
+        let holder = holder.filter(|&(start, it)| start + it.len > address);
+        let first = holder.map_or(address, |(&start, _)| start);
         let (mut extents, mut at) = (SmallVec::new(), 0);
         for (&start, mapping) in self.mappings.range(first..address + len) {
             if start > address + at || self.blocks.get(mapping.block).is_none() {
                 break;
             }
             let offset = address + at - start;
-            let len = (page - offset).min(len - at);
+            let len = (mapping.len - offset).min(len - at);
             extents.push(Extent {
                 at,
                 block: mapping.block,

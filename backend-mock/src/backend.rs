@@ -260,12 +260,12 @@ unsafe impl Pages for Mock {
             .run(|state| state.release_range(self.client.context, kind, address, bytes))
     }
 
-    unsafe fn create_page(&self, kind: MemoryKind) -> DriverResult<RawPage> {
+    unsafe fn create_page(&self, kind: MemoryKind, bytes: usize) -> DriverResult<RawPage> {
         self.client
             .call(Call::CreatePage)
-            .naming(&|_| name_kind(kind).into())
+            .naming(&|_| format!("{}, {bytes}", name_kind(kind)))
             .returning(|_, page: &RawPage| format!("page{}", page.0))
-            .run(|state| state.create_page(self.client.context, kind))
+            .run(|state| state.create_page(self.client.context, kind, bytes))
     }
 
     unsafe fn release_page(&self, kind: MemoryKind, page: RawPage) -> DriverResult {
@@ -275,18 +275,24 @@ unsafe impl Pages for Mock {
             .run(|state| state.release_page(self.client.context, kind, page))
     }
 
-    unsafe fn map_page(&self, kind: MemoryKind, address: usize, page: RawPage) -> DriverResult {
+    unsafe fn map_page(
+        &self,
+        kind: MemoryKind,
+        address: usize,
+        bytes: usize,
+        page: RawPage,
+    ) -> DriverResult {
         self.client
             .call(Call::MapPage)
             .naming(&|state| format!("{}, page{}", state.memory.name_address(address), page.0))
-            .run(|state| state.map_page(self.client.context, kind, address, page))
+            .run(|state| state.map_page(self.client.context, kind, address, bytes, page))
     }
 
-    unsafe fn unmap_page(&self, kind: MemoryKind, address: usize) -> DriverResult {
+    unsafe fn unmap_page(&self, kind: MemoryKind, address: usize, bytes: usize) -> DriverResult {
         self.client
             .call(Call::UnmapPage)
             .naming(&|state| state.memory.name_address(address))
-            .run(|state| state.unmap_page(self.client.context, kind, address))
+            .run(|state| state.unmap_page(self.client.context, kind, address, bytes))
     }
 }
 

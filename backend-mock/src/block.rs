@@ -144,7 +144,7 @@ impl State {
         }
         if let (Backing::PinnedPage(page), Some(file)) = (block.backing, &mut self.memory.page_file)
         {
-            file.give_back(page);
+            file.give_back(page, block.len);
         }
     }
 }

@@ -30,7 +30,7 @@ pub(crate) struct Memory {
     /// Made for the first pinned page.
     pub(crate) page_file: Option<PageFile>,
     pub(crate) ranges_reserved: usize,
-    /// The sizes of a device page and a pinned one.
+    /// The sizes of the smallest device page and the smallest pinned one.
     page_sizes: Option<(usize, usize)>,
     /// Device addresses below this are never given out again.
     floor: usize,

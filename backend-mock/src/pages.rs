@@ -14,12 +14,14 @@ use crate::state::{ContextId, State};
 pub(crate) struct Page {
     kind: MemoryKind,
     block: BlockId,
+    len: usize,
     mappings: usize,
 }
 
 pub(crate) struct Mapping {
     page: RawPage,
     pub(crate) block: BlockId,
+    pub(crate) len: usize,
     /// The work that went through this address. Unmapping does not wait for it.
     pub(crate) uses: Clock,
 }
@@ -93,13 +95,19 @@ impl State {
         Ok(())
     }
 
-    pub(crate) fn create_page(&mut self, context: ContextId, kind: MemoryKind) -> Outcome<RawPage> {
-        let len = self.memory.page_size(kind)?;
+    pub(crate) fn create_page(
+        &mut self,
+        context: ContextId,
+        kind: MemoryKind,
+        len: usize,
+    ) -> Outcome<RawPage> {
+        whole_pages(len, self.memory.page_size(kind)?)?;
+        nonzero(len)?;
         self.check_room(context.device(), kind, len)?;
         let backing = match (kind, &mut self.memory.page_file) {
             (MemoryKind::Device, _) => Backing::Device(Sparse::default()),
-            (_, Some(file)) => Backing::PinnedPage(file.take()?),
-            (_, none) => Backing::PinnedPage(none.insert(PageFile::new(len)?).take()?),
+            (_, Some(file)) => Backing::PinnedPage(file.take(len)?),
+            (_, none) => Backing::PinnedPage(none.insert(PageFile::new()?).take(len)?),
         };
         let block = self.add_block(context.device(), len, backing);
         self.charge(block);
@@ -108,6 +116,7 @@ impl State {
             Page {
                 kind,
                 block,
+                len,
                 mappings: 0,
             },
         )))
@@ -140,18 +149,27 @@ impl State {
         context: ContextId,
         kind: MemoryKind,
         address: usize,
+        size: usize,
         page: RawPage,
     ) -> Outcome {
         let memory = &mut self.memory;
-        let size = memory.page_size(kind)?;
         let &Page {
             kind: own_kind,
             block,
+            len,
             ..
         } = memory.pages.get(context, page.0)?;
         let (base, area) = memory.area(context, kind, address, Misuse::UseAfterRelease)?;
-        whole_pages(address - base, size)?;
-        if own_kind != kind || area.segment.is_some() || memory.mappings.contains_key(&address) {
+        whole_pages(address - base, memory.page_size(kind)?)?;
+        if size != len {
+            return Err(Misuse::InvalidArgument.because("a page is mapped whole"));
+        }
+        if len > area.len - (address - base) {
+            return Err(Misuse::OutOfBounds.because("the page overruns its range"));
+        }
+        let before = memory.mappings.range(..address + len).next_back();
+        let is_taken = before.is_some_and(|(at, it)| at + it.len > address);
+        if own_kind != kind || area.segment.is_some() || is_taken {
             return Err(Misuse::InvalidArgument.because("that is no vacant address for this page"));
         }
         if let (Some(reservation), Some(file)) = (&area.reservation, &memory.page_file)
@@ -166,6 +184,7 @@ impl State {
             Mapping {
                 page,
                 block,
+                len,
                 uses: Clock::default(),
             },
         );
@@ -177,15 +196,18 @@ impl State {
         context: ContextId,
         kind: MemoryKind,
         address: usize,
+        size: usize,
     ) -> Outcome {
-        let size = self.memory.page_size(kind)?;
         let (base, area) = self
             .memory
             .area(context, kind, address, Misuse::DoubleRelease)?;
-        whole_pages(address - base, size)?;
-        if !self.memory.mappings.contains_key(&address) {
+        whole_pages(address - base, self.memory.page_size(kind)?)?;
+        let Some(mapping) = self.memory.mappings.get(&address) else {
             let detail = format!("no page is mapped at {}", self.memory.name_address(address));
             return Err(Misuse::DoubleRelease.because(detail));
+        };
+        if size != mapping.len {
+            return Err(Misuse::InvalidArgument.because("a page is unmapped whole"));
         }
         let unmapped = area
             .reservation

@@ -1,6 +1,7 @@
 //! Simulates pinned memory with real host memory. Pages live in one anonymous file, so that each
 //! can be mapped at several addresses.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};
@@ -103,16 +104,16 @@ impl Drop for Reservation {
     }
 }
 
-/// The physical side of pinned pages, all of one size. A page is an offset in the file.
+/// The physical side of pinned pages. A page is an offset in the file, which is sparse.
 pub(crate) struct PageFile {
     file: File,
-    page_size: u64,
     len: u64,
-    vacant: Vec<u64>,
+    /// The offsets of released pages, by size.
+    vacant: BTreeMap<usize, Vec<u64>>,
 }
 
 impl PageFile {
-    pub(crate) fn new(page_size: usize) -> Outcome<Self> {
+    pub(crate) fn new() -> Outcome<Self> {
         // SAFETY: the name is a C string.
         let fd = unsafe { libc::memfd_create(c"gpu-tether-mock".as_ptr(), libc::MFD_CLOEXEC) };
         if fd < 0 {
@@ -122,30 +123,27 @@ impl PageFile {
         let file = unsafe { File::from_raw_fd(fd) };
         Ok(Self {
             file,
-            page_size: page_size as u64,
             len: 0,
-            vacant: Vec::new(),
+            vacant: BTreeMap::new(),
         })
     }
 
-    pub(crate) fn take(&mut self) -> Outcome<u64> {
-        if let Some(page) = self.vacant.pop() {
+    pub(crate) fn take(&mut self, size: usize) -> Outcome<u64> {
+        if let Some(page) = self.vacant.entry(size).or_default().pop() {
             return Ok(page);
         }
-        self.file
-            .set_len(self.len + self.page_size)
-            .map_err(refused)?;
-        self.len += self.page_size;
-        Ok(self.len - self.page_size)
+        self.file.set_len(self.len + size as u64).map_err(refused)?;
+        self.len += size as u64;
+        Ok(self.len - size as u64)
     }
 
     /// Gives a page's memory back to the operating system.
-    pub(crate) fn give_back(&mut self, page: u64) {
+    pub(crate) fn give_back(&mut self, page: u64, size: usize) {
         let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
-        let (at, len) = (page as libc::off_t, self.page_size as libc::off_t);
+        let (at, len) = (page as libc::off_t, size as libc::off_t);
         // SAFETY: the descriptor is open. If this fails, the page merely keeps its bytes.
         unsafe { libc::fallocate(self.file.as_raw_fd(), mode, at, len) };
-        self.vacant.push(page);
+        self.vacant.entry(size).or_default().push(page);
     }
 
     pub(crate) fn read(&self, at: u64, out: &mut [u8]) -> io::Result<()> {

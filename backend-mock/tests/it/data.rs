@@ -40,13 +40,13 @@ fn a_pinned_page_is_the_same_memory_at_two_addresses() {
     let (first, pages) = raw.mapped(HOST, 1, PAGE);
     let second = raw.reserve_range(HOST, 2 * PAGE).unwrap() + PAGE;
     assert_eq!((first % PAGE, second % PAGE), (0, 0));
-    raw.map_page(HOST, second, pages[0]).unwrap();
+    raw.map_page(HOST, second, PAGE, pages[0]).unwrap();
     poke(first + 8, 42);
-    raw.unmap_page(HOST, first).unwrap();
+    raw.unmap_page(HOST, first, PAGE).unwrap();
     assert_eq!(peek(second + 8), 42);
 
     // The file's page comes back empty, so the operating system had its memory back.
-    raw.unmap_page(HOST, second).unwrap();
+    raw.unmap_page(HOST, second, PAGE).unwrap();
     raw.release_page(HOST, pages[0]).unwrap();
     assert_eq!(peek(raw.mapped(HOST, 1, PAGE).0 + 8), 0);
 }

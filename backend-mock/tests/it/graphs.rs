@@ -105,7 +105,7 @@ fn a_launch_is_checked_like_the_work_that_it_holds() {
     raw.launch_graph(queue, graph).unwrap();
     raw.launch_graph(raw.queue(), graph).unwrap();
     raw.caught(&[UnorderedAccess]);
-    raw.unmap_page(DEVICE, address).unwrap();
+    raw.unmap_page(DEVICE, address, PAGE).unwrap();
     raw.caught(&[ReleasedInUse]);
     raw.refused(raw.launch_graph(queue, graph), UseAfterRelease);
     raw.release_graph(graph).unwrap();

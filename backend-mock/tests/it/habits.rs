@@ -69,7 +69,7 @@ fn pages_and_pocls_frees_are_prompt_beside_held_work() {
             gate
         });
         let (base, pages) = cuda.mapped(DEVICE, 1, PAGE);
-        cuda.unmap_page(DEVICE, base).unwrap();
+        cuda.unmap_page(DEVICE, base, PAGE).unwrap();
         cuda.release_page(DEVICE, pages[0]).unwrap();
         pocl.release_segment(DEVICE, pocl.buffer(8).0).unwrap();
         drop(pocl.load_module());
@@ -194,7 +194,7 @@ fn a_kernel_fault_is_sticky_shared_and_loses_callbacks() {
     elsewhere.queue();
 
     assert_eq!(raw.quiesce(queue), Err(fault.clone()));
-    raw.unmap_page(DEVICE, base).unwrap();
+    raw.unmap_page(DEVICE, base, PAGE).unwrap();
     raw.release_page(DEVICE, pages[0]).unwrap();
     raw.release_range(DEVICE, base, PAGE).unwrap();
     assert_eq!(
@@ -361,17 +361,17 @@ fn the_transcript_names_things_and_shows_no_address() {
     raw.read(queue, buffer);
     raw.done(raw.fence(queue));
     raw.device.fail_call(1, Severity::OutOfMemory);
-    raw.create_page(DEVICE).unwrap_err();
+    raw.create_page(DEVICE, PAGE).unwrap_err();
     insta::assert_snapshot!(raw.device.take_transcript(), @r"
     create_queue() -> queue1
     reserve_range(host, 2097152) -> range1
-    create_page(host) -> page1
+    create_page(host, 2097152) -> page1
     map_page(range1+0, page1)
     create_segment(device, 16) -> segment1
     upload(queue1, range1+64:16 to segment1+0:16)
     launch(queue1, read segment1+0:16)
     record_fence(queue1) -> fence1
     query_fence(fence1) -> complete
-    create_page(device) failed: out of memory (injected)
+    create_page(device, 2097152) failed: out of memory (injected)
     ");
 }

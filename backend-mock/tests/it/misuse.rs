@@ -83,7 +83,7 @@ fn a_page_races_with_itself_at_another_address() {
     let (first, pages) = raw.mapped(DEVICE, 1, PAGE);
     let second = raw.reserve_range(DEVICE, PAGE).unwrap();
     raw.write(raw.queue(), at(first, 8));
-    raw.map_page(DEVICE, second, pages[0]).unwrap();
+    raw.map_page(DEVICE, second, PAGE, pages[0]).unwrap();
     raw.write(raw.queue(), at(second + 8, 8));
     raw.caught(&[]);
     raw.write(raw.queue(), at(second, 8));
@@ -127,7 +127,7 @@ fn released_things_can_be_neither_used_nor_released() {
         &|| raw.release_queue(dead),
         &|| raw.release_fence(fence),
         &|| raw.release_segment(DEVICE, segment),
-        &|| raw.unmap_page(DEVICE, base),
+        &|| raw.unmap_page(DEVICE, base, PAGE),
         &|| raw.release_page(DEVICE, pages[0]),
         &|| raw.release_range(DEVICE, base, PAGE),
     ];
@@ -136,7 +136,7 @@ fn released_things_can_be_neither_used_nor_released() {
         &|| raw.query_fence(fence).map(drop),
         &|| raw.fill(queue, buffer, &[0]),
         &|| raw.fill(queue, at(base, 8), &[0]),
-        &|| raw.map_page(DEVICE, base, pages[0]),
+        &|| raw.map_page(DEVICE, base, PAGE, pages[0]),
         &|| raw.fill(queue, at(base, 8), &[0]),
     ];
     for (release, using) in releases.iter().zip(uses) {
@@ -185,11 +185,11 @@ fn unmapping_is_checked_by_the_address_that_work_used() {
     let raw = Raw::new(Profile::Cuda);
     let (used, pages) = raw.mapped(DEVICE, 1, PAGE);
     let idle = raw.reserve_range(DEVICE, PAGE).unwrap();
-    raw.map_page(DEVICE, idle, pages[0]).unwrap();
+    raw.map_page(DEVICE, idle, PAGE, pages[0]).unwrap();
     raw.write(raw.queue(), at(used, 8));
-    raw.unmap_page(DEVICE, idle).unwrap();
+    raw.unmap_page(DEVICE, idle, PAGE).unwrap();
     raw.caught(&[]);
-    raw.unmap_page(DEVICE, used).unwrap();
+    raw.unmap_page(DEVICE, used, PAGE).unwrap();
     raw.release_page(DEVICE, pages[0]).unwrap();
     raw.caught(&[ReleasedInUse; 2]);
     raw.device.finish();
@@ -283,7 +283,7 @@ fn bad_sizes_and_alignments_are_refused() {
         raw.copy(queue, part(buffer, 0, 8), part(buffer, 7, 8)),
         InvalidArgument,
     );
-    raw.refused(raw.create_page(DEVICE), InvalidArgument);
+    raw.refused(raw.create_page(DEVICE, PAGE), InvalidArgument);
     let window = raw.create_window(segment.memory, 512, 512).unwrap();
     raw.refused(raw.create_window(window, 0, 8), InvalidArgument);
     assert_eq!(raw.device.counters().pending_operations, 0);
@@ -292,9 +292,25 @@ fn bad_sizes_and_alignments_are_refused() {
     let (base, pages) = raw.mapped(DEVICE, 1, PAGE);
     raw.refused(raw.reserve_range(DEVICE, 0), ZeroSize);
     raw.refused(raw.reserve_range(DEVICE, PAGE + 1), Misaligned);
-    raw.refused(raw.unmap_page(DEVICE, base + 4096), Misaligned);
-    raw.refused(raw.map_page(DEVICE, base, pages[0]), InvalidArgument);
+    raw.refused(raw.unmap_page(DEVICE, base + 4096, PAGE), Misaligned);
+    raw.refused(raw.map_page(DEVICE, base, PAGE, pages[0]), InvalidArgument);
     raw.refused(raw.fill(raw.queue(), at(base, PAGE + 1), &[0]), OutOfBounds);
+
+    let (base, large) = raw.mapped(DEVICE, 2, 2 * PAGE);
+    raw.refused(raw.create_page(DEVICE, 0), ZeroSize);
+    raw.refused(raw.create_page(DEVICE, PAGE + 1), Misaligned);
+    raw.refused(raw.unmap_page(DEVICE, base, PAGE), InvalidArgument);
+    raw.unmap_page(DEVICE, base + 2 * PAGE, 2 * PAGE).unwrap();
+    for (at, size, misuse) in [
+        (1, 2, InvalidArgument),
+        (2, 1, InvalidArgument),
+        (3, 2, OutOfBounds),
+    ] {
+        raw.refused(
+            raw.map_page(DEVICE, base + at * PAGE, size * PAGE, large[1]),
+            misuse,
+        );
+    }
 }
 
 #[test]

@@ -77,10 +77,10 @@ impl Raw {
         release_window(window: RawMemory) -> ();
         reserve_range(kind: MemoryKind, bytes: usize) -> usize;
         release_range(kind: MemoryKind, address: usize, bytes: usize) -> ();
-        create_page(kind: MemoryKind) -> RawPage;
+        create_page(kind: MemoryKind, bytes: usize) -> RawPage;
         release_page(kind: MemoryKind, page: RawPage) -> ();
-        map_page(kind: MemoryKind, address: usize, page: RawPage) -> ();
-        unmap_page(kind: MemoryKind, address: usize) -> ();
+        map_page(kind: MemoryKind, address: usize, bytes: usize, page: RawPage) -> ();
+        unmap_page(kind: MemoryKind, address: usize, bytes: usize) -> ();
     }
 
     pub fn upload(&self, queue: RawQueue, source: usize, destination: Region) -> DriverResult {
@@ -123,10 +123,10 @@ impl Raw {
     pub fn mapped(&self, kind: MemoryKind, count: usize, size: usize) -> (usize, Vec<RawPage>) {
         let base = self.reserve_range(kind, count * size).unwrap();
         let pages: Vec<_> = (0..count)
-            .map(|_| self.create_page(kind).unwrap())
+            .map(|_| self.create_page(kind, size).unwrap())
             .collect();
         for (i, page) in pages.iter().enumerate() {
-            self.map_page(kind, base + i * size, *page).unwrap();
+            self.map_page(kind, base + i * size, size, *page).unwrap();
         }
         (base, pages)
     }

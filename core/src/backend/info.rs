@@ -87,7 +87,8 @@ impl Info {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Scheme {
-    /// Virtual memory: pages of this many bytes, a power of two, mapped into reserved ranges.
+    /// Virtual memory: pages that are mapped into reserved ranges. The smallest has this many bytes, a
+    /// power of two, and the core may ask for any multiple of that.
     Pages(usize),
     /// Plain allocations, which cannot move or grow.
     Segments,

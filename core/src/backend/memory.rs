@@ -50,13 +50,14 @@ pub unsafe trait Windows {
 }
 
 /// Virtual memory management, as in CUDA's `cuMemCreate` and `cuMemMap`. A backend needs this for
-/// [`Scheme::Pages`](super::Scheme::Pages). No method may wait for the device.
+/// [`Scheme::Pages`](super::Scheme::Pages). No method may wait for the device. Every size and
+/// address is a multiple of the smallest page, which the scheme names.
 ///
 /// # Safety
 ///
 /// As for [`Backend`](super::Backend#safety).
 pub unsafe trait Pages {
-    /// Reserves addresses, a whole number of pages and aligned to one.
+    /// Reserves addresses.
     ///
     /// # Safety
     /// See [the core's promises](super::Backend#what-the-core-promises).
@@ -68,11 +69,11 @@ pub unsafe trait Pages {
     /// See [the core's promises](super::Backend#what-the-core-promises).
     unsafe fn release_range(&self, kind: MemoryKind, address: usize, bytes: usize) -> DriverResult;
 
-    /// Creates one page.
+    /// Creates one page: a physical allocation, which is only ever mapped whole.
     ///
     /// # Safety
     /// See [the core's promises](super::Backend#what-the-core-promises).
-    unsafe fn create_page(&self, kind: MemoryKind) -> DriverResult<RawPage>;
+    unsafe fn create_page(&self, kind: MemoryKind, bytes: usize) -> DriverResult<RawPage>;
 
     /// Releases a page that is mapped nowhere.
     ///
@@ -80,16 +81,22 @@ pub unsafe trait Pages {
     /// See [the core's promises](super::Backend#what-the-core-promises).
     unsafe fn release_page(&self, kind: MemoryKind, page: RawPage) -> DriverResult;
 
-    /// Maps a page at a vacant address, for reading and writing. It may be mapped elsewhere too,
-    /// with work pending there.
+    /// Maps a page of `bytes` at vacant addresses, for reading and writing. It may be mapped elsewhere
+    /// too, with work pending there.
     ///
     /// # Safety
     /// See [the core's promises](super::Backend#what-the-core-promises).
-    unsafe fn map_page(&self, kind: MemoryKind, address: usize, page: RawPage) -> DriverResult;
+    unsafe fn map_page(
+        &self,
+        kind: MemoryKind,
+        address: usize,
+        bytes: usize,
+        page: RawPage,
+    ) -> DriverResult;
 
     /// Removes one mapping, which no pending work uses.
     ///
     /// # Safety
     /// See [the core's promises](super::Backend#what-the-core-promises).
-    unsafe fn unmap_page(&self, kind: MemoryKind, address: usize) -> DriverResult;
+    unsafe fn unmap_page(&self, kind: MemoryKind, address: usize, bytes: usize) -> DriverResult;
 }

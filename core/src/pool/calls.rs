@@ -122,7 +122,9 @@ impl<'a> Calls<'a> {
 
     pub(super) fn create_page(self, size: usize, grant: &mut Grant<'_>) -> Result<Counted<Page>> {
         // SAFETY: the call takes no handle.
-        let raw = self.on_pages("create_page", |it, kind| unsafe { it.create_page(kind) })?;
+        let raw = self.on_pages("create_page", |it, kind| unsafe {
+            it.create_page(kind, size)
+        })?;
         grant.spend(size);
         self.note_reserved(size as isize);
         Ok(Page::new(raw))
@@ -140,7 +142,7 @@ impl<'a> Calls<'a> {
                 _ => self.unmap(hole, page_size).and_then(|()| {
                     // SAFETY: the reference keeps the page, and the hole is vacant and this thread's.
                     self.on_pages("map_page", |it, kind| unsafe {
-                        it.map_page(kind, hole.address, page.raw)
+                        it.map_page(kind, hole.address, page_size, page.raw)
                     })
                 }),
             };
@@ -158,7 +160,7 @@ impl<'a> Calls<'a> {
         if let Mapping::To(old) = std::mem::replace(&mut hole.mapping, Mapping::Busy) {
             // SAFETY: a mapped slot is opened as a hole only once its last use has completed.
             let unmapped = self.on_pages("unmap_page", |it, kind| unsafe {
-                it.unmap_page(kind, hole.address)
+                it.unmap_page(kind, hole.address, page_size)
             });
             self.drop_page(old, page_size);
             unmapped?;

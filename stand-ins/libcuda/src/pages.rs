@@ -49,6 +49,7 @@ struct Page {
     life: Arc<Life>,
     kind: MemoryKind,
     raw: RawPage,
+    bytes: usize,
     was_mapped: AtomicBool,
 }
 
@@ -72,22 +73,33 @@ static PAGES: Table<Page> = Table::new("page", 0xA000_0000);
 static RANGES: Mutex<BTreeMap<usize, Arc<Range>>> = Mutex::new(BTreeMap::new());
 static MAPPINGS: Mutex<BTreeMap<usize, Mapping>> = Mutex::new(BTreeMap::new());
 
+/// The mappings that hold `len` bytes from `address`, each with its start, unless there is a gap.
+fn spanning(
+    mappings: &BTreeMap<usize, Mapping>,
+    address: usize,
+    len: usize,
+) -> Option<Vec<(usize, &Mapping)>> {
+    let (mut all, mut at) = (Vec::new(), address);
+    while at < address + len.max(1) {
+        let (&start, mapping) = mappings.range(..=at).next_back()?;
+        at = Some(start + mapping.page.bytes).filter(|&end| end > at)?;
+        all.push((start, mapping));
+    }
+    Some(all)
+}
+
 /// What the device finds at `len` bytes from `address`, all of which must be accessible.
 pub(crate) fn resolve(address: usize, len: usize) -> Outcome<(MemoryKind, Region)> {
-    let (mappings, first) = (MAPPINGS.lock(), address - address % PAGE);
-    let accessible = |page| {
-        mappings
-            .get(&page)
-            .is_some_and(|mapping| mapping.accessible)
-    };
-    if !(first..address + len.max(1)).step_by(PAGE).all(accessible) {
+    let mappings = MAPPINGS.lock();
+    let all = spanning(&mappings, address, len);
+    let Some(all) = all.filter(|all| all.iter().all(|(_, it)| it.accessible)) else {
         return misuse(
             INVALID_VALUE,
             format!("the device cannot reach {len} bytes at {address:#x}"),
         );
-    }
-    let mapping = &mappings[&first];
-    let address = mapping.address + address % PAGE;
+    };
+    let (start, mapping) = all[0];
+    let address = mapping.address + (address - start);
     Ok((
         mapping.page.kind,
         Region {
@@ -101,15 +113,14 @@ pub(crate) fn resolve(address: usize, len: usize) -> Outcome<(MemoryKind, Region
 /// The kind of the page that is mapped at `address`, and the context that created it.
 pub(crate) fn owner_of(address: usize) -> Option<(MemoryKind, Arc<Life>)> {
     let mappings = MAPPINGS.lock();
-    let page = &mappings.get(&(address - address % PAGE))?.page;
+    let page = &spanning(&mappings, address, 1)?[0].1.page;
     Some((page.kind, page.life.clone()))
 }
 
 /// Whether the other device may use `len` bytes from `address`.
 pub(crate) fn admits_peer(address: usize, len: usize) -> bool {
     let mappings = MAPPINGS.lock();
-    let mut pages = (address - address % PAGE..address + len).step_by(PAGE);
-    pages.all(|page| mappings.get(&page).is_some_and(|it| it.admits_peer))
+    spanning(&mappings, address, len).is_some_and(|all| all.iter().all(|(_, it)| it.admits_peer))
 }
 
 impl Properties {
@@ -193,15 +204,15 @@ exports! {
 
     fn cuMemCreate(handle: &mut usize, bytes: usize, properties: &Properties, flags: u64) {
         hazard()?;
-        require(bytes == PAGE && flags == 0, "only single pages are simulated")?;
+        require(bytes.is_multiple_of(PAGE) && flags == 0, "the size is no multiple of the granularity")?;
         let life = current()?;
         let kind = properties.memory_kind(&life)?;
         if kind == MemoryKind::Host && has_habit("numa-forbidden") {
             return refuse(INVALID_VALUE);
         }
         // SAFETY: the mock checks its caller.
-        let raw = unsafe { life.mock.create_page(kind) }?;
-        *handle = PAGES.insert(Page { raw, life, kind, was_mapped: AtomicBool::new(false) });
+        let raw = unsafe { life.mock.create_page(kind, bytes) }?;
+        *handle = PAGES.insert(Page { raw, bytes, life, kind, was_mapped: AtomicBool::new(false) });
         Ok(())
     }
 
@@ -214,14 +225,14 @@ exports! {
 
     fn cuMemMap(at: usize, bytes: usize, offset: usize, handle: usize, flags: u64) {
         hazard()?;
-        require((bytes, offset, flags) == (PAGE, 0, 0), "only whole pages are mapped")?;
         let page = PAGES.get(handle)?;
+        require((bytes, offset, flags) == (page.bytes, 0, 0), "only whole pages are mapped")?;
         let address = Range::holding(at)?.translate(page.kind, at)?;
         // SAFETY: the mock checks its caller.
-        unsafe { page.life.mock.map_page(page.kind, address, page.raw) }?;
+        unsafe { page.life.mock.map_page(page.kind, address, bytes, page.raw) }?;
         if page.kind == MemoryKind::Host && !page.was_mapped.swap(true, Ordering::SeqCst) {
             // SAFETY: the page is mapped there, for the first time.
-            unsafe { leave_garbage(address, PAGE) };
+            unsafe { leave_garbage(address, bytes) };
         }
         let old = MAPPINGS.lock().insert(at, Mapping { page, address, accessible: false, admits_peer: false });
         require(old.is_none(), "a page is mapped there already")
@@ -232,13 +243,16 @@ exports! {
         // SAFETY: the caller gives the array's length.
         let access = unsafe { std::slice::from_raw_parts(access, count) };
         let mut mappings = MAPPINGS.lock();
-        require(bytes > 0 && bytes.is_multiple_of(PAGE), "those are not whole pages")?;
+        require(bytes > 0, "the size is zero")?;
         let granted = || access.iter().filter(|one| one.flags == READ_WRITE).map(|one| one.location);
         let to_host = granted().any(|location| location.kind == ON_HOST_NUMA);
-        for at in (at..at + bytes).step_by(PAGE) {
-            let Some(mapping) = mappings.get_mut(&at) else {
-                return require(false, "no page is mapped there");
+        let mut done = 0;
+        while done < bytes {
+            let Some(mapping) = mappings.get_mut(&(at + done)) else {
+                return require(false, "no mapping starts there");
             };
+            done += mapping.page.bytes;
+            require(done <= bytes, "those are not whole pages")?;
             require(to_host == (mapping.page.kind == MemoryKind::Host), "the host must reach its own pages alone")?;
             let device = Location { kind: ON_DEVICE, id: mapping.page.life.ordinal };
             mapping.accessible = granted().any(|location| location == device);
@@ -249,11 +263,10 @@ exports! {
 
     fn cuMemUnmap(at: usize, bytes: usize) {
         hazard()?;
-        require(bytes == PAGE, "only whole pages are unmapped")?;
         let Some(Mapping { page, address, .. }) = MAPPINGS.lock().remove(&at) else {
             return require(false, "no page is mapped there");
         };
         // SAFETY: the mock checks its caller.
-        Ok(unsafe { page.life.mock.unmap_page(page.kind, address) }?)
+        Ok(unsafe { page.life.mock.unmap_page(page.kind, address, bytes) }?)
     }
 }

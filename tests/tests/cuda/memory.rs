@@ -79,15 +79,15 @@ on_stand_in! {
     }
 
     fn a_pinned_page_keeps_its_contents_at_a_second_address(Recent) {
-        let (cuda, kind, size) = (Cuda::open(0)?, MemoryKind::Host, 2 << 20);
+        let (cuda, kind, size) = (Cuda::open(0)?, MemoryKind::Host, 4 << 20);
         // SAFETY: the page is read and written only where it is mapped, and all is undone in order.
         unsafe {
-            let (first, page) = (cuda.reserve_range(kind, 2 * size)?, cuda.create_page(kind)?);
-            cuda.map_page(kind, first, page)?;
+            let (first, page) = (cuda.reserve_range(kind, 2 * size)?, cuda.create_page(kind, size)?);
+            cuda.map_page(kind, first, size, page)?;
             assert_eq!((first as *mut u8).replace(7), 0);
-            cuda.map_page(kind, first + size, page)?;
+            cuda.map_page(kind, first + size, size, page)?;
             assert_eq!(((first + size) as *const u8).read(), 7);
-            cuda.unmap_page(kind, first).and(cuda.unmap_page(kind, first + size))?;
+            cuda.unmap_page(kind, first, size).and(cuda.unmap_page(kind, first + size, size))?;
             cuda.release_page(kind, page).and(cuda.release_range(kind, first, 2 * size))?;
         }
         drop(cuda);

@@ -99,7 +99,7 @@ unsafe impl Pages for Null {
         Ok(())
     }
 
-    unsafe fn create_page(&self, _: MemoryKind) -> DriverResult<RawPage> {
+    unsafe fn create_page(&self, _: MemoryKind, _: usize) -> DriverResult<RawPage> {
         Ok(RawPage(1))
     }
 
@@ -107,11 +107,11 @@ unsafe impl Pages for Null {
         Ok(())
     }
 
-    unsafe fn map_page(&self, _: MemoryKind, _: usize, _: RawPage) -> DriverResult {
+    unsafe fn map_page(&self, _: MemoryKind, _: usize, _: usize, _: RawPage) -> DriverResult {
         Ok(())
     }
 
-    unsafe fn unmap_page(&self, _: MemoryKind, _: usize) -> DriverResult {
+    unsafe fn unmap_page(&self, _: MemoryKind, _: usize, _: usize) -> DriverResult {
         Ok(())
     }
 }
