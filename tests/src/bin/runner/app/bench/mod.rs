@@ -10,6 +10,7 @@ mod report;
 mod row;
 mod script;
 mod sheet;
+mod usage;
 mod waits;
 
 use std::fs;

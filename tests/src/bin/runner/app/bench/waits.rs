@@ -1,8 +1,7 @@
 //! What a long wait and an idle context cost the whole process, on the mock.
 
-use std::mem::MaybeUninit;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{io, thread};
 
 use anyhow::{Context as _, Result, ensure};
 use gpu_tether::{Context, Event, Queue};
@@ -10,6 +9,7 @@ use gpu_tether_mock::{Gate, Mock, hold};
 
 use super::row::{Row, Target::AtMost, median};
 use super::sheet::Sheet;
+use super::usage::{processor_time, sleeps_of_other_threads};
 
 const WAIT: Duration = Duration::from_secs(1);
 const WAITS: usize = 5;
@@ -89,30 +89,4 @@ fn idle() -> Result<Row> {
     gate.open();
     event.wait()?;
     Row::new([wake_ups()?, busy], "in 2 s", AtMost(0.0))
-}
-
-fn usage(whose: libc::c_int) -> Result<libc::rusage> {
-    let mut usage = MaybeUninit::uninit();
-    // SAFETY: the output is valid, and is read only if the call has filled it.
-    unsafe {
-        ensure!(
-            libc::getrusage(whose, usage.as_mut_ptr()) == 0,
-            io::Error::last_os_error()
-        );
-        Ok(usage.assume_init())
-    }
-}
-
-fn processor_time() -> Result<Duration> {
-    let usage = usage(libc::RUSAGE_SELF)?;
-    let times = [usage.ru_utime, usage.ru_stime];
-    Ok(times
-        .iter()
-        .map(|time| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000))
-        .sum())
-}
-
-/// A thread that wakes goes back to sleep, which is a voluntary switch.
-fn sleeps_of_other_threads() -> Result<libc::c_long> {
-    Ok(usage(libc::RUSAGE_SELF)?.ru_nvcsw - usage(libc::RUSAGE_THREAD)?.ru_nvcsw)
 }

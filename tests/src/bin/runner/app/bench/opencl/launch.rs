@@ -6,41 +6,23 @@
 use std::ptr;
 
 use anyhow::{Result, ensure};
-use gpu_tether::{Context, Error};
-use gpu_tether_opencl::{Device, OpenCl, Program, devices, raw};
-use opencl3::command_queue::{CommandQueue, enqueue_nd_range_kernel};
+use gpu_tether::Context;
+use gpu_tether_opencl::{Device, OpenCl, Program};
+use opencl3::command_queue::enqueue_nd_range_kernel;
 use opencl3::error_codes::ClError;
 use opencl3::event::Event;
-use opencl3::memory::{Buffer, CL_MEM_READ_WRITE, ClMem};
+use opencl3::memory::ClMem;
 
-use super::row::{Row, Target::AtMost, interleave, ns_each};
-use super::sheet::Sheet;
+use super::super::row::{Row, Target::AtMost, interleave, ns_each};
+use super::Plain;
 
-const NAME: &str = "opencl: submit and launch on PoCL / raw enqueue with an event";
 const SOURCE: &str = "kernel void bump(global uint *word) { *word += 1; }";
 const BATCH: usize = 200;
 const TURNS: usize = 301;
 
-pub fn rows(sheet: &mut Sheet) {
-    if !sheet.wants(NAME) {
-        return;
-    }
-    let is_pocl = |device: &Device| device.platform().contains("Portable Computing Language");
-    match devices().map(|devices| devices.into_iter().find(is_pocl)) {
-        Ok(Some(device)) => {
-            sheet.devices.push(format!("OpenCL: {device}"));
-            sheet.row(NAME, || launch(&device));
-        }
-        Ok(None) | Err(Error::Unavailable(_)) => {
-            sheet.leave_out("the OpenCL row", "PoCL is not installed")
-        }
-        Err(error) => sheet.fail(NAME, &error.into()),
-    }
-}
-
-fn launch(device: &Device) -> Result<Row> {
+pub fn row(device: &Device) -> Result<Row> {
     let backend = OpenCl::open_device(device)?;
-    let mut by_hand = by_hand(&opencl3::device::Device::new(raw::device(&backend)))?;
+    let mut by_hand = by_hand(&Plain::beside(&backend)?)?;
     let context = Context::new(backend)?;
     let bump = Program::build(&context, SOURCE, "")?.kernel("bump")?;
     let queue = context.queue()?;
@@ -67,18 +49,9 @@ fn launch(device: &Device) -> Result<Row> {
     Row::new(times, "ns", AtMost(1.25))
 }
 
-fn by_hand(device: &opencl3::device::Device) -> Result<impl FnMut() -> Result<f64> + use<>> {
-    let context = opencl3::context::Context::from_device(device)?;
-    #[allow(
-        deprecated,
-        reason = "the backend creates its queues with the same call"
-    )]
-    // SAFETY: the context was made for this device.
-    let queue = unsafe { CommandQueue::create(&context, context.default_device(), 0) }?;
-    // SAFETY: no host pointer is given.
-    let word = unsafe { Buffer::<u32>::create(&context, CL_MEM_READ_WRITE, 1, ptr::null_mut()) }?;
-    let program = opencl3::program::Program::create_and_build_from_source(&context, SOURCE, "");
-    let bump = opencl3::kernel::Kernel::create(&program.map_err(anyhow::Error::msg)?, "bump")?;
+fn by_hand(plain: &Plain) -> Result<impl FnMut() -> Result<f64> + use<>> {
+    let (queue, word) = (plain.queue()?, plain.buffer(&[0])?);
+    let bump = plain.kernel(SOURCE, "bump")?;
     Ok(move || {
         let (mut events, none) = (Vec::with_capacity(BATCH), ptr::null());
         let each = ns_each(BATCH, || {
