@@ -48,7 +48,7 @@ pub struct Figures {
     pub peak_live_bytes: usize,
     /// The most bytes that the pool held from the driver.
     pub peak_reserved_bytes: usize,
-    /// How many calls created, mapped or released memory.
+    /// How often a page or segment was created, mapped, unmapped or released.
     pub driver_memory_calls: u64,
     /// How often the pool made the host wait for the device.
     pub host_waits: u64,
@@ -124,24 +124,37 @@ impl<'a> Replay<'a> {
     ///
     /// *May block.*
     pub fn measure(&self, rig: &dyn Rig) -> Result<Figures, Failure> {
+        Ok(self.measure_with(rig, || ())?.0)
+    }
+
+    /// The same as [`measure`](Self::measure), with what `look` gives when the first pass ends, such
+    /// as a driver's own counts.
+    ///
+    /// *May block.*
+    pub fn measure_with<T>(
+        &self,
+        rig: &dyn Rig,
+        look: impl FnOnce() -> T,
+    ) -> Result<(Figures, T), Failure> {
         Session::run(rig, self.options, |session| {
             let (builder, factor) = self.open(rig)?;
             let context = session.context(builder)?;
             let queues = self.queues(&context)?;
 
             let (peak_live_bytes, _) = self.use_each_once(&context, &queues, factor)?;
-            let stats = context.stats()?;
+            let (stats, seen) = (context.stats()?, look());
             for queue in &queues {
                 queue.event()?.wait()?;
             }
-            Ok(Figures {
+            let figures = Figures {
                 scaled_down_by: factor,
                 peak_live_bytes,
                 peak_reserved_bytes: stats.device.peak_reserved_bytes,
                 driver_memory_calls: stats.driver_memory_calls,
                 host_waits: stats.host_waits,
                 ns_per_pair: self.time_pairs(&queues, factor)?,
-            })
+            };
+            Ok((figures, seen))
         })
     }
 

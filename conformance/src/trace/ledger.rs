@@ -39,8 +39,7 @@ pub(super) struct Ledger {
     names: Index,
     live: HashMap<Name, Entry>,
     streams: HashMap<Name, u16>,
-    live_bytes: usize,
-    all_bytes: usize,
+    tally: limits::Tally,
     /// The id of a free that matched no live buffer, and how it was spelled.
     stray: Option<(Name, String)>,
 }
@@ -104,12 +103,7 @@ impl Ledger {
                 "duplicate id {id}: it is still live from line {line}"
             ));
         }
-        limits::REQUEST.check(bytes)?;
-        self.live_bytes += bytes;
-        self.all_bytes += bytes;
-        limits::LIVE_BYTES.check(self.live_bytes)?;
-        limits::ALL_BYTES.check(self.all_bytes)?;
-        limits::LIVE_BUFFERS.check(self.live.len())
+        self.tally.alloc(bytes, self.live.len())
     }
 
     fn free(&mut self, row: &Row<'_>) -> Result<(), String> {
@@ -125,7 +119,7 @@ impl Ledger {
                 "id {id} is freed with {freed} bytes, but line {line} allocated {bytes}"
             ));
         }
-        self.live_bytes -= bytes;
+        self.tally.free(bytes);
         let stream = match row.stream {
             "" => entry.stream,
             cell => self.stream(cell)?,

@@ -1,10 +1,10 @@
-//! A file's lines, one at a time, whatever compressed or encoded it.
+//! A file's lines, one at a time, whatever encoded it.
 
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::io::{BufRead, BufReader, Read};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::read::MultiGzDecoder;
 
+use super::file::{Contents, unreadable};
 use super::{Error, limits};
 
 pub(super) struct Lines<'a> {
@@ -19,29 +19,19 @@ pub(super) struct Lines<'a> {
 }
 
 impl<'a> Lines<'a> {
-    pub fn of(file: impl Read + 'a) -> Result<Self, Error> {
-        let (start, file) = peek(file).map_err(|error| unreadable(&error, false))?;
-        if start == b"PK\x03\x04" {
-            let problem = "this is a workbook or a zip archive; save it as CSV";
-            return Err(Error::File(problem.into()));
-        }
-        let is_gzip = start.starts_with(&[0x1f, 0x8b]);
-        let file: Box<dyn Read> = match is_gzip {
-            true => Box::new(MultiGzDecoder::new(file)),
-            false => Box::new(file),
-        };
+    pub fn of(Contents { bytes, is_gzip }: Contents<'a>) -> Self {
         let text = DecodeReaderBytesBuilder::new()
             .encoding(Some(encoding_rs::UTF_8))
             .bom_override(true)
-            .build(file);
-        Ok(Self {
+            .build(bytes);
+        Self {
             text: BufReader::with_capacity(64 << 10, Box::new(text)),
             is_gzip,
             line: Vec::new(),
             number: 0,
             bytes: 0,
             after_return: false,
-        })
+        }
     }
 
     /// The next line without its ending, and its number.
@@ -77,18 +67,4 @@ impl<'a> Lines<'a> {
         let line = line.strip_suffix('\x1a').unwrap_or(line);
         Ok(Some((self.number, line)))
     }
-}
-
-/// The first few bytes of `file`, and all of it.
-fn peek(mut file: impl Read) -> io::Result<(Vec<u8>, impl Read)> {
-    let mut start = Vec::new();
-    file.by_ref().take(4).read_to_end(&mut start)?;
-    Ok((start.clone(), Cursor::new(start).chain(file)))
-}
-
-pub(super) fn unreadable(error: &io::Error, is_gzip: bool) -> Error {
-    Error::File(match is_gzip && error.raw_os_error().is_none() {
-        true => format!("the gzip data is damaged: {error}"),
-        false => format!("it cannot be read: {error}"),
-    })
 }

@@ -6,23 +6,33 @@
 //!
 //! What [`History::write_trace`](gpu_tether::History::write_trace) writes is such a trace, with a
 //! version above the header and two more columns: a buffer's `label` and `site`, percent-encoded.
+//!
+//! PyTorch's memory snapshots and RMM's logs are read too, and are told apart by their contents.
 
+mod addresses;
 mod cells;
+mod file;
 mod ledger;
 mod limits;
 mod lines;
 mod names;
 mod number;
+mod origin;
+mod pickle;
 mod preamble;
+mod rmm;
+mod snapshot;
 mod table;
 #[cfg(test)]
 mod tests;
 
 use std::io::{Cursor, Read, Seek};
 
+use file::Contents;
 use ledger::Ledger;
 use names::Names;
 use number::Notation;
+pub use origin::{Format, Origin};
 
 /// The most text that a trace may have, once it is decompressed.
 pub const MOST_TEXT_BYTES: usize = 2 << 30;
@@ -37,6 +47,7 @@ pub struct Trace {
     pub(crate) streams: usize,
     pub(crate) names: Names,
     overwritten_events: usize,
+    origin: Option<Origin>,
 }
 
 /// Buffers and streams are numbered from zero, in order of appearance. A live buffer also has a
@@ -96,7 +107,22 @@ pub fn read(contents: &[u8]) -> Result<Trace, Error> {
 /// each time from its start.
 ///
 /// *May block*, as `file` does.
-pub fn read_from(mut file: impl Read + Seek) -> Result<Trace, Error> {
+pub fn read_from(file: impl Read + Seek) -> Result<Trace, Error> {
+    read_device(file, None)
+}
+
+/// The same as [`read_from`], for one `device` of a PyTorch snapshot. With none, it reads the device
+/// that has the most allocations. Other files name no devices, and are refused if one is given.
+///
+/// *May block*, as `file` does.
+pub fn read_device(mut file: impl Read + Seek, device: Option<usize>) -> Result<Trace, Error> {
+    if let Some(pickle) = Contents::of(&mut file)?.into_pickle()? {
+        return snapshot::read(&pickle, device).map_err(Error::File);
+    }
+    if device.is_some() {
+        let problem = "only a PyTorch snapshot has devices to choose from, and this is none";
+        return Err(Error::File(problem.into()));
+    }
     // The last row may settle how the first is read. This pass also refuses a file that is too long
     // before any memory has gone to it.
     let (mut notation, mut rows) = (Notation::default(), 0);
@@ -109,6 +135,9 @@ pub fn read_from(mut file: impl Read + Seek) -> Result<Trace, Error> {
     })?;
     if rows == 0 {
         return Err(Error::File("there are no requests below the header".into()));
+    }
+    if preamble.is_rmm {
+        return rmm::read(file, notation);
     }
     Ok(Trace {
         overwritten_events: preamble.overwritten_events,
@@ -175,6 +204,13 @@ impl Trace {
         self.overwritten_events
     }
 
+    /// What the file says of its own allocator, if it is the record of another.
+    ///
+    /// *Finalizer-safe.*
+    pub fn origin(&self) -> Option<&Origin> {
+        self.origin.as_ref()
+    }
+
     /// How many allocations and frees there are.
     ///
     /// *Finalizer-safe.*
@@ -191,6 +227,16 @@ impl Trace {
         (self.requests.iter()).filter_map(move |&request| match request {
             Request::Alloc { bytes, .. } => Some((next.next()?, Some(bytes))),
             Request::Free { buffer, .. } => Some((buffer, None)),
+        })
+    }
+
+    /// The stream of each buffer, in the order of their allocation. Streams are numbered from zero.
+    ///
+    /// *Finalizer-safe.*
+    pub fn streams_of_buffers(&self) -> impl Iterator<Item = usize> {
+        (self.requests.iter()).filter_map(|&request| match request {
+            Request::Alloc { stream, .. } => Some(stream.into()),
+            Request::Free { .. } => None,
         })
     }
 

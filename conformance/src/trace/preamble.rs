@@ -8,6 +8,8 @@ const VERSION: usize = 1;
 #[derive(Default)]
 pub(super) struct Preamble {
     pub overwritten_events: usize,
+    /// The header that follows is that of RMM's log.
+    pub is_rmm: bool,
 }
 
 impl Preamble {

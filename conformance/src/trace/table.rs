@@ -3,7 +3,8 @@
 use std::io::{Read, Seek};
 
 use super::cells::{Cells, bare};
-use super::lines::{Lines, unreadable};
+use super::file::Contents;
+use super::lines::Lines;
 use super::preamble::Preamble;
 use super::{Error, limits};
 
@@ -16,6 +17,7 @@ pub(super) struct Row<'a> {
     pub stream: &'a str,
     pub label: &'a str,
     pub site: &'a str,
+    pub thread: &'a str,
 }
 
 #[derive(PartialEq, Eq)]
@@ -41,15 +43,20 @@ struct Layout {
     stream: Option<usize>,
     label: Option<usize>,
     site: Option<usize>,
+    thread: Option<usize>,
+    is_rmm: bool,
 }
+
+/// What our traces and RMM's logs call the columns `op`, `id` and `bytes`.
+const OURS: [&str; 3] = ["op", "id", "bytes"];
+const RMM: [&str; 3] = ["action", "pointer", "size"];
 
 /// Reads `file` from its start, and shows each row to `visit`. It keeps only one at a time.
 pub(super) fn scan(
-    mut file: impl Read + Seek,
+    file: impl Read + Seek,
     mut visit: impl FnMut(&Row<'_>) -> Result<(), String>,
 ) -> Result<Preamble, Error> {
-    file.rewind().map_err(|error| unreadable(&error, false))?;
-    let (mut lines, mut cells) = (Lines::of(file)?, Cells::default());
+    let (mut lines, mut cells) = (Lines::of(Contents::of(file)?), Cells::default());
     let (preamble, layout) = header(&mut lines, &mut cells)?;
     while let Some((line, text)) = lines.next()? {
         if text.trim_start().starts_with('#') {
@@ -69,18 +76,21 @@ fn header(lines: &mut Lines<'_>, cells: &mut Cells) -> Result<(Preamble, Layout)
     let mut preamble = Preamble::default();
     while let Some((line, text)) = lines.next()? {
         let mut delimiters = ",;\t|".chars();
-        if text.to_ascii_lowercase().contains("bytes")
+        let lowercase = text.to_ascii_lowercase();
+        if (lowercase.contains("bytes") || lowercase.contains("pointer"))
             && let Some(layout) = delimiters.find_map(|it| Layout::of(text, it, cells))
         {
             let bytes = text.len();
             layout.close_quote(cells, lines, line, bytes)?;
             let width = cells.len();
+            preamble.is_rmm = layout.is_rmm;
             return Ok((preamble, Layout { width, ..layout }));
         }
         preamble.enter(text).map_err(Error::at(line))?;
     }
-    let problem = "no header here or below has the columns `op`, `id` and `bytes`; the text \
-                   must be UTF-8, or UTF-16 with a byte order mark";
+    let problem = "no header here or below has the columns `op`, `id` and `bytes`, or RMM's \
+                   `Action`, `Pointer`, `Size` and `Stream`, and the file is no pickle; text must \
+                   be UTF-8, or UTF-16 with a byte order mark";
     Err(Error::at(1)(problem.into()))
 }
 
@@ -88,15 +98,20 @@ impl Layout {
     fn of(line: &str, delimiter: char, cells: &mut Cells) -> Option<Self> {
         cells.split(line, delimiter).ok()?;
         let column = |name| (0..cells.len()).find(|&it| cells.get(it).eq_ignore_ascii_case(name));
+        let is_rmm = OURS.map(column).contains(&None);
+        let [op, id, bytes] = if is_rmm { RMM } else { OURS }.map(column);
+        let stream = column("stream");
         Some(Self {
             delimiter,
             width: cells.len(),
-            op: column("op")?,
-            id: column("id")?,
-            bytes: column("bytes")?,
-            stream: column("stream"),
+            op: op?,
+            id: id?,
+            bytes: bytes?,
+            stream: if is_rmm { Some(stream?) } else { stream },
             label: column("label"),
             site: column("site"),
+            thread: column("thread"),
+            is_rmm,
         })
     }
 
@@ -132,7 +147,8 @@ impl Layout {
         let cell = |column| cells.get(column);
         let is_empty_from = |column| (column..cells.len()).all(|it| cell(it).is_empty());
         let op = cell(self.op);
-        if op.eq_ignore_ascii_case("op") || is_empty_from(0) || cell(0).starts_with('#') {
+        let is_header = op.eq_ignore_ascii_case(if self.is_rmm { RMM } else { OURS }[0]);
+        if is_header || is_empty_from(0) || cell(0).starts_with('#') {
             return Ok(None);
         }
         if !is_empty_from(self.width) {
@@ -151,6 +167,7 @@ impl Layout {
             stream: self.stream.map_or("", cell),
             label: self.label.map_or("", cell),
             site: self.site.map_or("", cell),
+            thread: self.thread.map_or("", cell),
         };
         let short = [row.op, row.id, row.bytes, row.stream];
         (short.iter()).try_for_each(|it| limits::CELL.check(it.len()))?;
