@@ -25,13 +25,14 @@ fn assert_met(filter: &str, count: usize) {
 }
 
 #[test]
-fn pages_meet_their_memory_targets() {
-    assert_met("memory: pages", 12);
+fn a_tight_budget_is_enough() {
+    assert_met("under a budget", 9);
 }
 
 #[test]
-fn segments_meet_their_memory_targets() {
-    assert_met("memory: segments", 7);
+fn a_second_replay_and_interleaved_queues_meet_their_targets() {
+    assert_met("driver calls of a second", 2);
+    assert_met("three queues", 2);
 }
 
 #[test]

@@ -5,6 +5,7 @@
 mod assumptions;
 mod bench;
 mod large_traces;
+mod other_records;
 mod recording;
 mod report;
 mod runner;

@@ -90,6 +90,7 @@ fn every_recorded_trace_replays_to_its_documented_peak() {
             assert_eq!(figures["peak_live_bytes"], peak, "{file} on {backend}");
             assert!(figures["peak_reserved_bytes"].as_u64().unwrap() >= peak);
             assert!(figures["driver_memory_calls"].as_u64().unwrap() > 0);
+            assert!(figures["modelled_driver_ms"].as_f64().unwrap() > 0.0);
             assert!(figures["ns_per_pair"].as_f64().unwrap() > 0.0);
         }
     }

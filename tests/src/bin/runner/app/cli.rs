@@ -46,12 +46,17 @@ pub struct Hardware {
 #[derive(Args)]
 #[command(after_help = "\
 To record a trace, run a program with GPU_TETHER_RECORD=DIR. It leaves a .csv file there.
+The files of torch.cuda.memory._dump_snapshot and of rmm.enable_logging replay as they are.
 
 Example:
   cargo xtask replay tests/traces/resnet50_train.csv.gz --budget 6.5GB --html resnet.html")]
 pub struct Replay {
-    /// A trace from GPU_TETHER_RECORD, or any CSV of `op,id,bytes,stream` rows; it may be gzipped
+    /// A trace from GPU_TETHER_RECORD, a PyTorch memory snapshot, an RMM log, or any CSV of
+    /// `op,id,bytes,stream` rows; it may be gzipped
     pub file: PathBuf,
+    /// Which device of a PyTorch snapshot to read [default: that with the most allocations]
+    #[arg(long, value_name = "NUMBER")]
+    pub device: Option<usize>,
     /// Where to replay; `mock` simulates pages like CUDA's, and `mock-segments` segments like OpenCL's
     #[arg(long, default_value = "mock", value_parser = ["mock", "mock-segments", "opencl", "cuda"])]
     pub backend: String,

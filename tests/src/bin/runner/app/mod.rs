@@ -4,6 +4,7 @@ mod assumptions;
 mod bench;
 mod cell;
 mod cli;
+mod cost;
 mod hardware;
 mod progress;
 mod replay;

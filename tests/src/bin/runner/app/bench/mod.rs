@@ -6,10 +6,12 @@ mod host;
 mod memory;
 mod null;
 mod opencl;
+mod patterns;
 mod report;
 mod row;
 mod script;
 mod sheet;
+mod simulation;
 mod usage;
 mod waits;
 

@@ -27,7 +27,7 @@ pub struct Row {
 pub enum Target {
     AtMost(f64),
     AtLeast(f64),
-    /// A rate that is only reported.
+    /// A cost that is only reported.
     None,
 }
 
@@ -42,7 +42,7 @@ impl Row {
         let (target, higher_is_better, met) = match target {
             Target::AtMost(most) => (Some(most), false, Some(ratio <= most)),
             Target::AtLeast(least) => (Some(least), true, Some(ratio >= least)),
-            Target::None => (None, true, None),
+            Target::None => (None, false, None),
         };
         Ok(Self {
             name: String::new(),

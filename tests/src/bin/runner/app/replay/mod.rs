@@ -1,5 +1,7 @@
 //! Measures the pool on one allocation trace.
 
+mod findings;
+
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::Path;
@@ -10,12 +12,14 @@ use anyhow::{Context, Result, anyhow, ensure};
 use gpu_tether::History;
 use gpu_tether_conformance::trace::{self, Trace};
 use gpu_tether_conformance::{Failure, Figures, Replay};
-use gpu_tether_mock::{Builder, Call, Completion, Profile};
+use gpu_tether_mock::{self as mock, Builder, Call, Completion, Profile};
 use gpu_tether_tests::rigs::Device;
 use gpu_tether_tests::rigs::mock::MockRig;
 
+use super::cost::Cost;
 use super::progress::{self, Progress};
 use super::{cell, cli};
+use findings::Findings;
 
 /// The simulated device runs behind, as a real one does. It takes many polls to show that the host
 /// is really waiting, since the library's watcher polls all the time.
@@ -46,22 +50,22 @@ pub fn run(arguments: &cli::Replay) -> Result<()> {
             .is_ok_and(|it| Some(it) == arguments.file.canonicalize().ok());
         ensure!(!is_the_trace, "the page would overwrite the trace {file}");
     }
-    let progress = Progress::of(2 + usize::from(arguments.html.is_some()));
+    let progress = Progress::of(3 + usize::from(arguments.html.is_some()));
     progress.begin(format!("reading {file}"));
     let contents = open(&arguments.file).with_context(|| format!("cannot read {file}"))?;
-    let trace = trace::read_from(contents).with_context(|| file.to_string())?;
+    let trace = trace::read_device(contents, arguments.device).with_context(|| file.to_string())?;
     let passed = Arc::new(OnceLock::new());
-    let device = match &*arguments.backend {
-        "mock" => simulated(Profile::Cuda, LIMITS, passed.clone()),
-        "mock-segments" => simulated(Profile::NvidiaOpenCl, LIMITS, passed.clone()),
-        backend => roomiest(backend)?,
+    let simulate = |profile| {
+        let (device, driver) = simulated(profile, LIMITS, passed.clone());
+        (device, Some(driver))
     };
-
-    if let overwritten @ 1.. = trace.overwritten_events() {
-        progress::note(format!(
-            "note: {file} is only the end of a run: the recorder had overwritten {overwritten} \
-             earlier events"
-        ));
+    let (device, driver) = match &*arguments.backend {
+        "mock" => simulate(Profile::Cuda),
+        "mock-segments" => simulate(Profile::NvidiaOpenCl),
+        backend => (roomiest(backend)?, None),
+    };
+    for caveat in findings::caveats(&trace) {
+        progress::note(format!("note: {file} {caveat}"));
     }
 
     let mut replay = Replay::new(&trace);
@@ -77,20 +81,28 @@ pub fn run(arguments: &cli::Replay) -> Result<()> {
         (None, None) => failure.into(),
     };
     progress.begin(format!("replaying {} requests", trace.requests()));
-    let figures = replay.measure(&*device.rig).map_err(explain)?;
+    let cost = || driver.map(|driver| Cost::of(&driver.counters()));
+    let (figures, cost) = replay.measure_with(&*device.rig, cost).map_err(explain)?;
     if let Some(path) = &arguments.html {
         progress.begin("recording a replay for the page");
         let history = replay.record(&*device.rig).map_err(explain)?;
         fs::write(path, page(&history, &trace, figures)?)
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
-    drop(progress);
-
-    let text = if arguments.json {
-        json(arguments, &device, figures)
-    } else {
-        text(&device, figures)
+    let findings = Findings {
+        backend: &arguments.backend,
+        device: cell::label(&device),
+        trace: &trace,
+        figures,
+        modelled_driver_ms: cost.map(|cost| cost.modelled_driver_ms),
     };
+    progress.begin("modelling PyTorch's allocator");
+    let text = if arguments.json {
+        findings.json()
+    } else {
+        findings.text()
+    };
+    drop(progress);
     Ok(writeln!(io::stdout(), "{text}")?)
 }
 
@@ -106,7 +118,11 @@ fn open(path: &Path) -> io::Result<File> {
 }
 
 /// A simulated device, which fails when a replay passes one of `limits`, and names that in `passed`.
-fn simulated(profile: Profile, limits: Limits, passed: Arc<OnceLock<String>>) -> Device {
+fn simulated(
+    profile: Profile,
+    limits: Limits,
+    passed: Arc<OnceLock<String>>,
+) -> (Device, mock::Device) {
     let rig = MockRig::from_builder(Builder::new(profile).memory(MEMORY).completion(LAG));
     let (device, objects, mapped) = (
         rig.device().clone(),
@@ -138,11 +154,13 @@ fn simulated(profile: Profile, limits: Limits, passed: Arc<OnceLock<String>>) ->
             count(&mapped, limits.mapped, "pages mapped in all");
         }
     });
-    Device {
+    let driver = rig.device().clone();
+    let device = Device {
         backend: "mock",
         name: profile.name().into(),
         rig: Box::new(rig),
-    }
+    };
+    (device, driver)
 }
 
 /// A machine may list a CPU driver before its GPU, but the GPU is rarely the smaller.
@@ -165,55 +183,13 @@ fn page(history: &History, trace: &Trace, figures: Figures) -> Result<String> {
     if let factor @ 2.. = figures.scaled_down_by {
         notice += &format!(" Every size is divided by {factor}, to fit the device.");
     }
-    if let overwritten @ 1.. = trace.overwritten_events() {
-        notice += &format!(
-            " The trace is only the end of a run: its recorder had overwritten {overwritten} \
-             earlier events."
-        );
+    for caveat in findings::caveats(trace) {
+        notice += &format!(" The trace {caveat}.");
     }
     let mut page = Vec::new();
     history.write_page(&mut page)?;
     let title_end = format!("</h1>\n<p class=\"notice\">{notice}</p>");
     Ok(String::from_utf8(page)?.replacen("</h1>", &title_end, 1))
-}
-
-fn json(arguments: &cli::Replay, device: &Device, figures: Figures) -> String {
-    let object = serde_json::json!({
-        "backend": arguments.backend,
-        "device": cell::label(device),
-        "scaled_down_by": figures.scaled_down_by,
-        "peak_live_bytes": figures.peak_live_bytes,
-        "peak_reserved_bytes": figures.peak_reserved_bytes,
-        "driver_memory_calls": figures.driver_memory_calls,
-        "host_waits": figures.host_waits,
-        "ns_per_pair": figures.ns_per_pair,
-    });
-    format!("{object:#}")
-}
-
-fn text(device: &Device, figures: Figures) -> String {
-    let (live, reserved) = (figures.peak_live_bytes, figures.peak_reserved_bytes);
-    let ratio = reserved as f64 / live.max(1) as f64;
-    let rows = [
-        (
-            "device",
-            format!("{}: {}", device.backend, cell::label(device)),
-        ),
-        ("scaled down by", figures.scaled_down_by.to_string()),
-        ("peak live bytes", live.to_string()),
-        (
-            "peak reserved bytes",
-            format!("{reserved} ({ratio:.3} times live)"),
-        ),
-        (
-            "driver memory calls",
-            figures.driver_memory_calls.to_string(),
-        ),
-        ("host waits", figures.host_waits.to_string()),
-        ("ns per pair", format!("{:.1}", figures.ns_per_pair)),
-    ];
-    rows.map(|(name, value)| format!("{name:20} {value}"))
-        .join("\n")
 }
 
 #[cfg(test)]
@@ -222,17 +198,20 @@ mod tests {
 
     #[test]
     fn a_simulated_device_ends_a_replay_that_passes_one_of_its_limits() {
-        // Ten pages, each mapped once.
-        let trace = trace::read(b"op,id,bytes\nalloc,0,20971520\n").unwrap();
+        let trace = trace::read(b"op,id,bytes\nalloc,0,4194304\nalloc,1,1073741824\n").unwrap();
         let outcome = |objects, mapped| {
             let passed = Arc::new(OnceLock::new());
-            let device = simulated(Profile::Cuda, Limits { objects, mapped }, passed.clone());
+            let limits = Limits { objects, mapped };
+            let (device, driver) = simulated(Profile::Cuda, limits, passed.clone());
             let has_failed = Replay::new(&trace).measure(&*device.rig).is_err();
             assert_eq!(has_failed, passed.get().is_some());
-            passed.get().cloned().unwrap_or_default()
+            let maps = driver.counters().of(Call::MapPage) as usize;
+            (passed.get().cloned().unwrap_or_default(), maps)
         };
-        assert_eq!(outcome(20, 10), "");
-        assert!(outcome(19, 10).starts_with("over the limit of 19 pages, mappings"));
-        assert_eq!(outcome(20, 9), "over the limit of 9 pages mapped in all");
+        let (_, maps) = outcome(usize::MAX, usize::MAX);
+        assert_eq!(outcome(2 * maps, maps).0, "");
+        assert!((outcome(3, maps).0).starts_with("over the limit of 3 pages, mappings"));
+        let want = format!("over the limit of {} pages mapped in all", maps - 1);
+        assert_eq!(outcome(2 * maps, maps - 1).0, want);
     }
 }

@@ -5,6 +5,7 @@ mod peers;
 mod pipeline;
 mod pool;
 mod raw;
+mod replay;
 mod torch;
 
 use std::cell::OnceCell;
@@ -15,24 +16,33 @@ use gpu_tether_conformance::Rig;
 use gpu_tether_cuda::Cuda;
 use gpu_tether_tests::rigs::cuda::CudaRig;
 
-use super::row::{Row, Target};
+use super::row::Row;
 use super::script::Script;
 use super::sheet::Sheet;
 use torch::Torch;
 
-const PAIR: &str = "gpu: warm allocate and drop / the fastest peer";
 const THREADS: &str = "gpu: 16 threads, a queue each / the fastest peer";
 const LAUNCH: &str = "gpu: submit and launch with three operands / raw launch";
 const WAIT: &str = "gpu: wait for a 10 us kernel / cuStreamSynchronize";
 const PIPELINE: &str = "gpu: three-queue pipeline / hand-written";
 
-const REPLAY: &str = "gpu: warm replay of";
+const FIRST: &str = "gpu: first replay of";
+const WARM: &str = "gpu: warm replay of";
 
 /// Filters that match each row once.
-pub const FILTERS: [&str; 6] = [LAUNCH, WAIT, PIPELINE, PAIR, THREADS, REPLAY];
+pub const FILTERS: [&str; 6] = [LAUNCH, WAIT, PIPELINE, THREADS, FIRST, WARM];
 
-fn replay_name(script: &Script) -> String {
-    format!("{REPLAY} {} / PyTorch's default", script.name)
+type Replay = fn(&Gpu, &Torch, &Script) -> Result<Row>;
+
+/// The name of each row that replays a trace, with how and what.
+fn replays(scripts: &[Script]) -> impl Iterator<Item = (String, Replay, &Script)> {
+    let ways: [(_, Replay); 2] = [(FIRST, replay::first), (WARM, replay::warm)];
+    ways.into_iter().flat_map(move |(start, replay)| {
+        scripts.iter().map(move |script| {
+            let name = format!("{start} {} / PyTorch's expandable segments", script.name);
+            (name, replay, script)
+        })
+    })
 }
 
 /// The device under test.
@@ -63,10 +73,10 @@ impl Gpu {
 }
 
 pub fn rows(sheet: &mut Sheet, scripts: &[Script]) {
-    let names = [PAIR, THREADS, LAUNCH, WAIT, PIPELINE].map(String::from);
+    let names = [THREADS, LAUNCH, WAIT, PIPELINE].map(String::from);
     if !names
         .into_iter()
-        .chain(scripts.iter().map(replay_name))
+        .chain(replays(scripts).map(|(name, ..)| name))
         .any(|name| sheet.wants(&name))
     {
         return;
@@ -121,36 +131,25 @@ fn measure(sheet: &mut Sheet, gpu: &Gpu, scripts: &[Script]) {
         };
         loaded.get_or_init(load).as_ref()
     };
-    if sheet.wants(PAIR) || sheet.wants(THREADS) {
+    if sheet.wants(THREADS) {
         let torch = torch(sheet);
         match peers::all(gpu, torch, sheet) {
             Ok(sides) if sides.len() == 1 => {
-                sheet.leave_out("the rows against peers", "there is no peer")
+                sheet.leave_out("the row against peers", "there is no peer")
             }
-            Ok(sides) => {
-                sheet.row(PAIR, || pool::warm_pair(gpu, &sides));
-                sheet.row(THREADS, || pool::many_threads(gpu, &sides));
-            }
+            Ok(sides) => sheet.row(THREADS, || pool::many_threads(gpu, &sides)),
             Err(error) => sheet.fail("the peers", &error),
         }
     }
-    for script in scripts {
-        let name = replay_name(script);
+    for (name, replay, script) in replays(scripts) {
         let Some(torch) = sheet.wants(&name).then(|| torch(sheet)).flatten() else {
             continue;
         };
         // Both pools hold the trace at once, and PyTorch's can be well over its peak.
-        if gpu.context.info().device.capacity / 3 < script.peak_live_bytes {
+        if gpu.context.info().device.capacity / 3 < script.trace.peak_live_bytes() {
             sheet.leave_out(&name, "the device has under three times its peak");
             continue;
         }
-        let target = if script.has_fixed_shapes {
-            Target::AtLeast(3.0)
-        } else {
-            Target::None
-        };
-        sheet.row(&name, || {
-            Row::new(pool::replay(gpu, torch, script)?, pool::RATE, target)
-        });
+        sheet.row(&name, || replay(gpu, torch, script));
     }
 }

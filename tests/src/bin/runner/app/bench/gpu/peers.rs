@@ -6,6 +6,7 @@ use std::ptr;
 use anyhow::Result;
 use gpu_tether_cuda::cudarc::driver::{CudaContext, result, sys};
 
+use super::super::super::cost::pytorch::Mode;
 use super::super::sheet::Sheet;
 use super::Gpu;
 use super::torch::Torch;
@@ -115,7 +116,7 @@ fn cuda_slice(gpu: &Gpu) -> Result<Pairs<'_>> {
 fn pytorch<'a>(gpu: &'a Gpu, torch: &'a Torch) -> Result<Pairs<'a>> {
     let streams = for_each_thread(|| gpu.stream())?;
     // PyTorch files its cache by stream, so the cache must go before the streams do.
-    let cache = (torch.cache(), streams);
+    let cache = (torch.cache(Mode::Default)?, streams);
     Ok(Box::new(move |thread, count| {
         let (cache, streams) = &cache;
         gpu.current(|| (0..count).try_for_each(|_| cache.alloc(BYTES, &streams[thread]).map(drop)))

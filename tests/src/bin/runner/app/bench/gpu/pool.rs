@@ -1,4 +1,4 @@
-//! The pool against its peers on a GPU. These rows are rates, so ten times faster is a ratio of 10.
+//! The pool against its peers on a GPU. The row is a rate, so ten times faster is a ratio of 10.
 
 use std::sync::Barrier;
 use std::thread;
@@ -7,46 +7,24 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result};
 
 use super::super::report::number;
-use super::super::row::{Row, Target::AtLeast, interleave, interleave_many, nanoseconds, ns_each};
-use super::super::script::Script;
+use super::super::row::{Row, Target::AtLeast, interleave_many, nanoseconds};
+use super::Gpu;
 use super::peers::{Allocator, THREADS};
-use super::torch::Torch;
-use super::{Gpu, raw};
 
 /// Millions of allocations, each with its free, in a second.
-pub const RATE: &str = "M/s";
-
-fn rate(ns_per_pair: f64) -> f64 {
-    1e3 / ns_per_pair
-}
+const RATE: &str = "M/s";
 
 /// Compares the first allocator with the fastest of the rest, and notes the rate of each.
-fn against_fastest(
-    turns: usize,
-    sides: &[Allocator<'_>],
-    least: f64,
-    ns_per_pair: impl Fn(&Allocator<'_>) -> Result<f64>,
-) -> Result<Row> {
-    let rates = interleave_many(turns, sides.len(), |side| {
-        ns_per_pair(&sides[side]).map(rate)
+pub fn many_threads(gpu: &Gpu, sides: &[Allocator<'_>]) -> Result<Row> {
+    let rates = interleave_many(gpu.turns(9), sides.len(), |side| {
+        Ok(1e3 / all_at_once(&sides[side])?)
     })?;
     let fastest = rates[1..].iter().copied().fold(0.0, f64::max);
     let peers = sides.iter().zip(&rates).skip(1);
     let peers: Vec<_> = peers
         .map(|(peer, &rate)| format!("{} {}", peer.name, number(rate)))
         .collect();
-    Ok(Row::new([rates[0], fastest], RATE, AtLeast(least))?.note(peers.join(", ")))
-}
-
-pub fn warm_pair(gpu: &Gpu, sides: &[Allocator<'_>]) -> Result<Row> {
-    const BATCH: usize = 2000;
-    against_fastest(gpu.turns(101), sides, 10.0, |side| {
-        ns_each(BATCH, || (side.pairs)(0, BATCH))
-    })
-}
-
-pub fn many_threads(gpu: &Gpu, sides: &[Allocator<'_>]) -> Result<Row> {
-    against_fastest(gpu.turns(9), sides, 100.0, all_at_once)
+    Ok(Row::new([rates[0], fastest], RATE, AtLeast(100.0))?.note(peers.join(", ")))
 }
 
 /// The threads run for a time rather than a count, since the sides may differ a thousandfold.
@@ -77,17 +55,4 @@ fn all_at_once(side: &Allocator<'_>) -> Result<f64> {
         .reduce(|all, one| (all.0.min(one.0), all.1.max(one.1), all.2 + one.2));
     let (start, end, pairs) = whole.context("no thread ran")?;
     Ok(nanoseconds(end - start) / pairs as f64)
-}
-
-/// Our rate and PyTorch's on a trace, each from a pool that has held nothing else.
-pub fn replay(gpu: &Gpu, torch: &Torch, script: &Script) -> Result<[f64; 2]> {
-    let fresh = Gpu::open()?.context;
-    let (queue, stream) = (fresh.queue()?, gpu.stream()?);
-    let cache = torch.cache();
-    let mut ours = || script.time(|bytes| Ok(queue.alloc::<u8>(bytes)?), drop);
-    let mut theirs = || gpu.current(|| script.time(|bytes| cache.alloc(bytes, &stream), drop));
-    let times = interleave(gpu.turns(21), [&mut ours, &mut theirs])?;
-    drop(queue);
-    fresh.close(raw::PATIENCE)?;
-    Ok(times.map(rate))
 }

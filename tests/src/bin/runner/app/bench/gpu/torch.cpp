@@ -1,6 +1,7 @@
 // PyTorch's caching allocator behind C functions. The runner carries this source, and compiles it
 // against whichever PyTorch the machine has.
 
+#include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
 
@@ -23,6 +24,12 @@ static bool attempt(Call call) noexcept {
 
 extern "C" bool peer_init() {
   return attempt([] { caching::init(c10::cuda::device_count()); });
+}
+
+extern "C" bool peer_set_expandable(bool is_on) {
+  return attempt([=] {
+    caching::setAllocatorSettings(is_on ? "expandable_segments:True" : "expandable_segments:False");
+  });
 }
 
 extern "C" bool peer_alloc(void** block, size_t bytes, cudaStream_t stream) {

@@ -9,12 +9,14 @@ use anyhow::{Context, Result, bail, ensure};
 use gpu_tether_cuda::cudarc::driver::sys::CUstream;
 use libloading::Library;
 
+use super::super::super::cost::pytorch::Mode;
 use super::raw::Stream;
 
-/// PyTorch's caching allocator with its default settings, called with no Python in the way.
+/// PyTorch's caching allocator, called with no Python in the way.
 pub struct Torch {
     alloc: unsafe extern "C" fn(*mut *mut c_void, usize, CUstream) -> bool,
     free: unsafe extern "C" fn(*mut c_void) -> bool,
+    set_expandable: extern "C" fn(bool) -> bool,
     empty_cache: extern "C" fn() -> bool,
 }
 
@@ -49,13 +51,17 @@ impl Torch {
             Ok(Self {
                 alloc: *library.get("peer_alloc")?,
                 free: *library.get("peer_free")?,
+                set_expandable: *library.get("peer_set_expandable")?,
                 empty_cache: *library.get("peer_empty_cache")?,
             })
         }
     }
 
-    pub fn cache(&self) -> Cache<'_> {
-        Cache(self)
+    /// No other cache may be in use.
+    pub fn cache(&self, mode: Mode) -> Result<Cache<'_>> {
+        let is_set = (self.set_expandable)(mode == Mode::Expandable);
+        ensure!(is_set, "PyTorch refused the setting `expandable_segments`");
+        Ok(Cache(self))
     }
 }
 
