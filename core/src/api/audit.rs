@@ -4,11 +4,17 @@
 use super::{Context, Tethered, ViewMut};
 use crate::backend::Region;
 use crate::sync::rank;
+use crate::timeline;
 use crate::types::MemoryKind;
 
 /// How many of the core's locks this thread has ever taken, if this build counts them.
 pub fn locks_taken() -> Option<u64> {
     rank::locks_taken()
+}
+
+/// How often this thread has ever looked at a queue's identity or progress, if this build counts that.
+pub fn looks_at_queues() -> Option<u64> {
+    timeline::looks_taken()
 }
 
 /// Walks every pool of a context, and panics unless its blocks, bins, pages and totals agree.

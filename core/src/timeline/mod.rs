@@ -23,21 +23,24 @@ mod fences;
 mod guard;
 mod handle;
 mod keyed;
+mod points;
 mod progress;
 mod reap;
 mod registry;
 mod tick;
 mod waiters;
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 pub(crate) use capture::{CapturedGraph, GraphRef};
 pub(crate) use guard::StreamGuard;
 pub(crate) use handle::QueueHandle;
+pub(crate) use points::{Points, add_point};
 pub(crate) use reap::Reaped;
 pub(crate) use registry::Timelines;
-pub(crate) use tick::{Points, Tick, add_point};
+pub(crate) use tick::Tick;
 pub(crate) use waiters::{Attention, Waiter};
 
 use crate::backend::RawQueue;
@@ -113,8 +116,26 @@ struct State {
     recorded: progress::Recorded,
 }
 
+thread_local! {
+    static LOOKS: Cell<u64> = const { Cell::new(0) };
+}
+
+#[inline]
+fn count_look() {
+    if cfg!(debug_assertions) {
+        LOOKS.set(LOOKS.get() + 1);
+    }
+}
+
+/// How often this thread has asked a timeline who it is or how far it has got, if this build counts.
+pub(crate) fn looks_taken() -> Option<u64> {
+    cfg!(debug_assertions).then(|| LOOKS.get())
+}
+
 impl Timeline {
+    #[inline]
     pub(crate) fn id(&self) -> u64 {
+        count_look();
         self.id
     }
 
@@ -153,6 +174,7 @@ impl Timeline {
 
     #[inline]
     pub(crate) fn completed(&self) -> Tick {
+        count_look();
         // Acquire: pairs with `advance`, so that what the device wrote is visible here too.
         Tick(self.completed.load(Acquire))
     }

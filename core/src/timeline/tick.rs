@@ -1,11 +1,5 @@
 //! Positions in a queue's work.
 
-use std::sync::Arc;
-
-use smallvec::SmallVec;
-
-use super::Timeline;
-
 /// A queue's count of submissions. Tick *n* stands for submission *n* and all before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Tick(pub(crate) u64);
@@ -23,15 +17,5 @@ impl Tick {
     #[inline]
     pub(super) fn next(self) -> Self {
         Self(self.0.saturating_add(1))
-    }
-}
-
-/// Ticks to wait for, at most one for each timeline.
-pub(crate) type Points = SmallVec<[(Arc<Timeline>, Tick); 2]>;
-
-pub(crate) fn add_point(points: &mut Points, timeline: &Arc<Timeline>, tick: Tick) {
-    match points.iter_mut().find(|(known, _)| known.id == timeline.id) {
-        Some((_, known)) => *known = tick.max(*known),
-        None => points.push((timeline.clone(), tick)),
     }
 }

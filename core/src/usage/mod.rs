@@ -8,6 +8,7 @@
 //! case, a use at home, touches no reference count. Objects have no home.
 
 mod external;
+mod others;
 mod reuse;
 mod waiting;
 
@@ -25,7 +26,7 @@ pub(crate) type UsesLock = Mutex<Uses, { rank::USES }>;
 #[derive(Default)]
 pub(crate) struct Uses {
     home: LastUse,
-    others: Vec<(Arc<Timeline>, LastUse)>,
+    others: others::Others,
     /// By [`Access`], the submissions that have named it and not been committed yet. A claim that is
     /// still here at the drop was forgotten. No program can forget enough to wrap 64 bits.
     claims: [u64; 3],
@@ -121,7 +122,7 @@ impl Uses {
         if let Some(home) = home {
             consider(home, self.home);
         }
-        (self.others.iter()).for_each(|(timeline, last)| consider(timeline, *last));
+        (self.others).visit_for(access, |(timeline, last)| consider(timeline, *last));
         if self.is_declared_at_home | self.has_external_users() {
             self.add_unseen_work(home, is_elsewhere, points);
         }
@@ -146,22 +147,15 @@ impl Uses {
         queue: &Arc<Timeline>,
         tick: Tick,
     ) {
-        let is_queue = |timeline: &Timeline| timeline.id() == queue.id();
         if access == Access::Write && home.is_some() {
             // The write follows every earlier use of a buffer, and so stands for them all.
             self.home = LastUse::default();
-            self.others.retain(|(timeline, _)| is_queue(timeline));
+            self.others.make_way_for(queue);
         }
-        if home.is_some_and(|home| is_queue(home)) {
-            return self.home.add(access, tick);
+        match home.is_some_and(|home| home.id() == queue.id()) {
+            true => self.home.add(access, tick),
+            false => self.others.add(access, queue, tick),
         }
-        (self.others).retain(|(it, last)| is_queue(it) || !it.has_completed(last.latest()));
-        let known = self.others.iter().position(|(it, _)| is_queue(it));
-        let index = known.unwrap_or_else(|| {
-            self.others.push((queue.clone(), LastUse::default()));
-            self.others.len() - 1
-        });
-        self.others[index].1.add(access, tick);
     }
 
     #[inline]
@@ -171,19 +165,19 @@ impl Uses {
 
     /// The uses away from home that have not completed.
     pub(crate) fn pending_elsewhere(&self) -> impl Iterator<Item = (&Arc<Timeline>, Tick)> {
-        let all = self.others.iter().map(|(it, last)| (it, last.latest()));
+        let all = self.others.all().map(|(it, last)| (it, last.latest()));
         all.filter(|(timeline, tick)| !timeline.has_completed(*tick))
     }
 
     /// Forgets the uses away from home, which have completed or which `tick` at home waits for.
     pub(crate) fn replace_others(&mut self, tick: Tick) {
-        self.others = Vec::new();
+        self.others = Default::default();
         self.home.add(Access::Write, tick);
     }
 
     /// Forgets the uses on `timeline`, which are known never to have happened.
     pub(crate) fn forget_uses_on(&mut self, timeline: &Timeline) {
-        self.others.retain(|(it, _)| it.id() != timeline.id());
+        self.others.forget(timeline);
     }
 
     /// Starts on a new buffer, in a block whose last use was `tick` at home.

@@ -73,6 +73,7 @@ impl Uses {
         if let Some(graph) = self.resolve_external_users(reused_on) {
             return Verdict::GiveTo(graph);
         }
+        self.others.skip_finished();
         let at_home = waits_on.map(|home| (home, self.last_at_home()));
         let at_home = at_home.filter(|(home, tick)| !home.has_completed(*tick));
         let pending = self.pending_elsewhere().next().or(at_home);
@@ -82,7 +83,7 @@ impl Uses {
             Some((timeline, tick)) => Verdict::WaitFor(timeline.clone(), tick),
             None => {
                 // The owner of imported memory is an object, so this only pushes it on an inbox.
-                (self.others, self.external) = (Vec::new(), None);
+                (self.others, self.external) = (Default::default(), None);
                 Verdict::Free
             }
         }
@@ -108,7 +109,7 @@ impl Uses {
 
     /// For the uses within a capture, which have no home.
     fn is_only_on(&self, timeline: &Timeline) -> bool {
-        let mut users = (self.others.iter().map(|(it, _)| it)).chain(self.declared(None));
+        let mut users = (self.others.all().map(|(it, _)| it)).chain(self.declared(None));
         let is_known = !self.has_forgotten_claim() && !self.others.is_empty();
         is_known && users.all(|it| it.id() == timeline.id())
     }

@@ -25,6 +25,7 @@ mod imports;
 mod kernel_arguments;
 mod labels;
 mod layers;
+mod many_readers;
 mod options;
 mod ordering;
 mod reentry;

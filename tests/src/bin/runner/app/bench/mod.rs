@@ -7,6 +7,7 @@ mod memory;
 mod null;
 mod opencl;
 mod patterns;
+mod readers;
 mod report;
 mod row;
 mod script;
@@ -46,6 +47,7 @@ pub fn run(arguments: &cli::Bench) -> Result<()> {
     // The waits count the whole process, so they come before any driver has started a thread.
     waits::rows(&mut sheet);
     host::rows(&mut sheet, &scripts);
+    readers::rows(&mut sheet);
     opencl::rows(&mut sheet);
     memory::rows(&mut sheet, &scripts);
     gpu::rows(&mut sheet, &scripts);
