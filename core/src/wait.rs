@@ -1,23 +1,25 @@
 //! How a blocking call waits, and what can end it early (R8).
 //!
-//! The calling thread polls for itself, with a short spin and then growing sleeps, and holds no
-//! lock meanwhile (R2). So it needs no other thread and no driver callback (R7). It never uses a
-//! driver's own wait, which spins a core. What is polled is the caller's closure: this file calls
-//! no driver.
+//! The calling thread polls, with a short spin and then growing sleeps, and holds no lock meanwhile
+//! (R2). So it needs no library thread and no driver callback (R7). It never uses a driver's own
+//! wait, which spins a core. What is polled is the caller's business: this file calls no driver.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::probe::{Activity, Probe, Subject};
-use crate::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use crate::sync::{self, MODELLED, Time};
+use crate::sync::{self, Alarm, MODELLED, Sleeper, Time};
 use crate::types::{Error, Result};
 
 /// A sleep overshoots by about this long, so shorter waits are cheaper to spin through.
 const SPIN: Duration = Duration::from_micros(50);
 const SHORTEST_SLEEP: Duration = Duration::from_micros(10);
-/// Bounds how late a wait can end, and sets how often a long one wakes.
-const LONGEST_SLEEP: Duration = Duration::from_micros(850);
+/// A wait that is shorter than this may end 1 ms late, and a longer one 5 ms. The longest sleeps
+/// below leave the rest of that for waking up.
+const SHORT_WAIT: Duration = Duration::from_millis(100);
+pub(crate) const SHORT_WAITS_SLEEP: Duration = Duration::from_micros(750);
+const LONG_WAITS_SLEEP: Duration = Duration::from_micros(3500);
 
 /// The limits on a blocking call. A [`Duration`] or an [`Instant`] converts to one.
 ///
@@ -73,6 +75,8 @@ impl Wait {
         Waiting {
             limits: self,
             since: None,
+            earlier: None,
+            sleeper: None,
             call: None,
             activity: None,
         }
@@ -96,8 +100,8 @@ impl From<Instant> for Wait {
 }
 
 /// Ends the waits that name it, from any thread or from a signal handler. Clones share one flag.
-#[derive(Clone, Debug, Default)]
-pub struct Cancel(Arc<AtomicBool>);
+#[derive(Clone, Default)]
+pub struct Cancel(Arc<Alarm>);
 
 impl Cancel {
     /// Makes one that has not been triggered.
@@ -111,21 +115,27 @@ impl Cancel {
     ///
     /// *Finalizer-safe*, and safe in a signal handler.
     pub fn trigger(&self) {
-        self.0.store(true, Relaxed);
+        self.0.raise();
     }
 
     /// Undoes [`trigger`](Self::trigger), for later waits.
     ///
     /// *Finalizer-safe.*
     pub fn reset(&self) {
-        self.0.store(false, Relaxed);
+        self.0.lower();
     }
 
     /// Whether it has been triggered.
     ///
     /// *Finalizer-safe.*
     pub fn is_triggered(&self) -> bool {
-        self.0.load(Relaxed)
+        self.0.is_raised()
+    }
+}
+
+impl fmt::Debug for Cancel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Cancel").field(&self.is_triggered()).finish()
     }
 }
 
@@ -134,6 +144,9 @@ impl Cancel {
 pub(crate) struct Waiting<'a> {
     limits: &'a Wait,
     since: Option<Time>,
+    /// The start of a wait that this one continues.
+    earlier: Option<Time>,
+    sleeper: Option<Sleeper>,
     /// How reports name it. It is tracked from its first sleep.
     call: Option<(&'a Probe, &'static str, Subject)>,
     activity: Option<Activity<'a>>,
@@ -156,36 +169,53 @@ impl<'a> Waiting<'a> {
         Ok(())
     }
 
+    /// Sleeps from now on as a wait would that had begun at `began`. The deadline stays as it is.
+    pub(crate) fn backdate(&mut self, began: Time) {
+        self.earlier = Some(began);
+    }
+
     /// Spins or sleeps briefly. Fails if the wait has timed out, been cancelled or been
     /// interrupted.
     pub(crate) fn pause(&mut self) -> Result<()> {
-        self.spin_or_sleep()
+        self.pause_as(|_, began, now| poll_interval(now.saturating_sub(began)))
+    }
+
+    /// The same, for as long as `plan` says, which is told when the wait began and what time it is.
+    /// A ring of its sleeper ends the sleep, and so does a limit or a stall report that falls due.
+    pub(crate) fn pause_as(
+        &mut self,
+        plan: impl FnOnce(&Sleeper, Time, Time) -> Duration,
+    ) -> Result<()> {
+        self.spin_or_sleep(plan)
             .inspect_err(|_| self.activity.iter_mut().for_each(Activity::cut_short))
     }
 
-    fn spin_or_sleep(&mut self) -> Result<()> {
+    fn spin_or_sleep(&mut self, plan: impl FnOnce(&Sleeper, Time, Time) -> Duration) -> Result<()> {
         sync::assert_no_lock_held();
         let limits = self.limits;
         if limits.cancel.as_ref().is_some_and(Cancel::is_triggered) {
             return Err(Error::Cancelled);
         }
         let now = sync::now();
-        let elapsed = now - *self.since.get_or_insert(now);
-        let left = (limits.timeout.unwrap_or(Duration::MAX)).saturating_sub(elapsed);
+        let since = *self.since.get_or_insert(now);
+        let left = (limits.timeout.unwrap_or(Duration::MAX)).saturating_sub(now - since);
         if left.is_zero() {
             return Err(Error::TimedOut);
         }
-        if !MODELLED && elapsed < SPIN {
+        let began = self.earlier.unwrap_or(since);
+        if !MODELLED && now < began + SPIN {
             std::hint::spin_loop();
             return Ok(());
         }
         if let Some((probe, call, subject)) = self.call.take() {
             self.activity = probe.track_wait(call, subject);
         }
-        self.activity
-            .iter_mut()
-            .for_each(|it| it.report_if_due(now));
-        if !sync::sleep(poll_interval(elapsed).min(left)) && limits.interruptible {
+        let until_report = self.activity.as_mut().and_then(|it| it.report_if_due(now));
+        let most = left.min(until_report.unwrap_or(left));
+        let sleeper = &*self
+            .sleeper
+            .get_or_insert_with(|| Sleeper::new(limits.cancel.clone().unwrap_or_default().0));
+        if !sleeper.sleep(|| plan(sleeper, began, now).min(most)) && limits.interruptible {
             return Err(Error::Interrupted);
         }
         Ok(())
@@ -194,5 +224,8 @@ impl<'a> Waiting<'a> {
 
 /// The sleep between polls of something that has been awaited for `elapsed`.
 pub(crate) fn poll_interval(elapsed: Duration) -> Duration {
-    (elapsed / 8).clamp(SHORTEST_SLEEP, LONGEST_SLEEP)
+    match elapsed < SHORT_WAIT {
+        true => (elapsed / 8).clamp(SHORTEST_SLEEP, SHORT_WAITS_SLEEP),
+        false => LONG_WAITS_SLEEP,
+    }
 }

@@ -6,13 +6,17 @@ use std::os::unix::net::UnixStream;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{self, Poll, Wake, Waker};
+use std::time::Duration;
 
 use gpu_tether::EventFuture;
 use gpu_tether::backend::check_process;
 use pyo3::prelude::*;
 
 use crate::error::Raise;
-use crate::{kept, slice, unless_cut_short};
+use crate::{SLICE, kept, slice_of, unless_cut_short};
+
+/// Only the main thread runs signal handlers. Others wake seldom, since there may be hundreds.
+const LONG_SLICE: Duration = Duration::from_secs(2);
 
 #[pyclass(frozen, module = "gpu_tether._native")]
 pub struct Event(pub gpu_tether::Event);
@@ -23,8 +27,9 @@ impl Event {
         self.report(py, py.detach(|| self.0.poll()).raise()?)
     }
 
-    fn wait(&self, py: Python<'_>, seconds: f64) -> PyResult<bool> {
-        let outcome = py.detach(|| self.0.wait_with(slice(seconds)));
+    fn wait(&self, py: Python<'_>, seconds: f64, is_main_thread: bool) -> PyResult<bool> {
+        let most = if is_main_thread { SLICE } else { LONG_SLICE };
+        let outcome = py.detach(|| self.0.wait_with(slice_of(most, seconds)));
         self.report(py, unless_cut_short(outcome)?.is_some())
     }
 

@@ -1,5 +1,5 @@
 //! The native half of `gpu_tether`: handles whose deallocation is the core's drop, and calls that
-//! each wait for at most one [`SLICE`], detached from the interpreter.
+//! each wait for one slice, such as [`SLICE`], detached from the interpreter.
 //!
 //! The Python half repeats those calls. That is where signals are answered and garbage is
 //! collected, so neither happens inside the library. No driver is called while attached.

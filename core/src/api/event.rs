@@ -2,7 +2,7 @@
 //! descriptor (R8).
 //!
 //! An event is a queue's timeline and a tick (a submission's number there). Polling and blocking
-//! query the driver's fence on the caller's thread. Futures and descriptors are woken by the
+//! query the driver's fence on callers' threads. Futures and descriptors are woken by the
 //! watcher, the context's background job that polls fences. Dropping an event or a future takes no
 //! lock (R1).
 
@@ -45,7 +45,8 @@ impl Event {
         self.timeline.poll(self.tick)
     }
 
-    /// Waits until the work has finished or the device has failed.
+    /// Waits until the work has finished or the device has failed. A wait of under 100 ms ends within
+    /// about 1 ms of that, and a longer one within 5 ms.
     ///
     /// *May block.*
     pub fn wait(&self) -> Result<()> {
@@ -64,14 +65,8 @@ impl Event {
     /// *May block.*
     pub fn wait_with(&self, limits: impl Into<Wait>) -> Result<()> {
         let (limits, timeline) = (limits.into(), &self.timeline);
-        limits
-            .start()
-            .named(
-                timeline.device().probe(),
-                "wait",
-                timeline.subject_at(self.tick),
-            )
-            .until(|| self.poll())
+        let (probe, subject) = (timeline.device().probe(), timeline.subject_at(self.tick));
+        timeline.wait(self.tick, &mut limits.start().named(probe, "wait", subject))
     }
 
     /// A new descriptor that becomes readable, and stays so, once [`poll`](Self::poll) has an answer

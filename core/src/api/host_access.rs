@@ -90,7 +90,7 @@ impl<T: Pod> HostBuffer<T> {
         for (timeline, tick) in points {
             timeline.ensure_fence(tick)?;
             waiting = waiting.named(device.probe(), "wait", timeline.subject_at(tick));
-            waiting.until(|| timeline.poll(tick))?;
+            timeline.wait(tick, &mut waiting)?;
         }
         // The ticks of a failed queue count as completed, though their work may never have run.
         device.check_not_failed()?;

@@ -130,11 +130,12 @@ pub(crate) struct Activity<'a> {
 }
 
 impl Activity<'_> {
-    /// Reports this wait if it is due.
-    pub(crate) fn report_if_due(&mut self, now: Time) {
+    /// Reports this wait if it is due, or says how long it is until then.
+    pub(crate) fn report_if_due(&mut self, now: Time) -> Option<Duration> {
         if self.due.take_if(|due| *due <= now).is_some() {
             self.probe.report_due(now);
         }
+        Some(self.due? - now)
     }
 
     /// Notes that the wait is ending early, so that a prompt repeat continues its entry.

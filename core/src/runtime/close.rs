@@ -23,7 +23,7 @@ impl Runtime {
             }))?;
             for timeline in self.timelines.list() {
                 let newest = timeline.newest_running();
-                ignore_device_failure(waiting.until(|| timeline.poll(newest)))?;
+                ignore_device_failure(timeline.wait(newest, &mut waiting))?;
             }
             let could_wait = self.trim_and_wait(&mut waiting)?;
             // Another thread's poll is using a fence, and so keeps its queue and any quarantine. What a

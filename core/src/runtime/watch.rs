@@ -2,6 +2,8 @@
 //!
 //! It also reports threads that are stuck in a driver. It never releases anything, so it never blocks.
 
+use std::time::Duration;
+
 use super::{Next, Runtime};
 use crate::device::Phase;
 use crate::probe::{Inspector, Reporter};
@@ -10,6 +12,9 @@ use crate::sys::is_forked;
 use crate::timeline::{Attention, Waiter};
 use crate::types::BACKGROUND_INTERVAL;
 use crate::wait::poll_interval;
+
+/// Behind a long kernel, the delay between background polls grows to this.
+const LONGEST_DELAY: Duration = Duration::from_millis(50);
 
 impl Runtime {
     pub(crate) fn watch(&self) -> Next {
@@ -23,7 +28,7 @@ impl Runtime {
         let has_ended = device.phase() >= Phase::Ended || self.reaper.lock().has_given_up;
 
         let (mut kept, mut woken, mut stalled) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut delay, mut made_progress) = (BACKGROUND_INTERVAL, false);
+        let (mut delay, mut made_progress) = (LONGEST_DELAY, false);
         for timeline in self.timelines.take_watched() {
             // A fatal error has been latched, and any other is worth trying again.
             _ = timeline.refresh();
@@ -34,7 +39,9 @@ impl Runtime {
             made_progress |= visit.progress;
             match visit.next {
                 Attention::None => continue,
-                Attention::Background => {}
+                Attention::Background(still) => {
+                    delay = delay.min(BACKGROUND_INTERVAL.max(still / 8));
+                }
                 Attention::Awaited(elapsed) => delay = delay.min(poll_interval(elapsed)),
             }
             kept.push(timeline);

@@ -5,6 +5,7 @@
 //! to see every race, the rest of the core takes from here each atomic that decides anything, and
 //! each reference count ([`Counted`]) whose last drop does more than free memory.
 
+mod alarm;
 mod bell;
 mod gate;
 mod inbox;
@@ -19,6 +20,7 @@ pub(crate) mod rank;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+pub(crate) use alarm::{Alarm, Sleeper};
 pub(crate) use bell::{Bell, Bells};
 pub(crate) use gate::{Gate, GateGuard};
 pub(crate) use inbox::{Chain, Inbox, Link, Linked};

@@ -84,10 +84,9 @@ pub(crate) fn now() -> Time {
     CLOCK.get()
 }
 
-pub(crate) fn sleep(duration: Duration) -> bool {
+pub(crate) fn sleep(duration: Duration) {
     CLOCK.set(now() + duration);
     thread::yield_now();
-    true
 }
 
 pub(crate) struct Futex {
@@ -120,5 +119,15 @@ impl Futex {
     pub(crate) fn wake(&self) {
         let _queue = self.queue.lock().unwrap_or_else(PoisonError::into_inner);
         self.sleepers.notify_one();
+    }
+
+    pub(crate) fn wait_on_channels(&self, expected: u32, _: u32, timeout: Duration) -> bool {
+        self.wait(expected, Some(timeout));
+        true
+    }
+
+    pub(crate) fn wake_channels(&self, _: u32) {
+        let _queue = self.queue.lock().unwrap_or_else(PoisonError::into_inner);
+        self.sleepers.notify_all();
     }
 }

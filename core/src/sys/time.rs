@@ -1,4 +1,4 @@
-//! The monotonic clock, and a sleep that reports signals.
+//! The monotonic clock, and a sleep.
 
 use std::ptr;
 use std::time::Duration;
@@ -11,10 +11,10 @@ pub(crate) fn now() -> Duration {
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
-/// Sleeps, and returns false if a signal cut the sleep short.
-pub(crate) fn sleep(duration: Duration) -> bool {
+/// Sleeps, until a signal at the latest.
+pub(crate) fn sleep(duration: Duration) {
     // SAFETY: the request is a valid `timespec`, and the remainder may be null.
-    unsafe { libc::nanosleep(&timespec(duration), ptr::null_mut()) == 0 }
+    unsafe { libc::nanosleep(&timespec(duration), ptr::null_mut()) };
 }
 
 pub(super) fn timespec(duration: Duration) -> libc::timespec {

@@ -8,6 +8,7 @@
 //! |---|---|
 //! | `fences` | Recording fences, and making one queue wait for another's |
 //! | `progress`, `dependencies` | Polling fences, in an order that cannot miss a failed command |
+//! | `crowd` | The threads that block until a tick, and which of them polls |
 //! | `waiters` | The futures and descriptors that wait for a tick |
 //! | `handle`, `guard` | What keeps the native queue usable |
 //! | `adopted`, `capture`, `keyed` | What is particular to each [`Kind`] |
@@ -17,6 +18,7 @@
 
 mod adopted;
 mod capture;
+mod crowd;
 mod dependencies;
 mod describe;
 mod fences;

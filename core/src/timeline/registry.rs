@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::crowd::Crowd;
 use super::{Kind, QueueHandle, Timeline};
 use crate::backend::RawQueue;
 use crate::device::{self, Child, DeviceContext};
@@ -18,6 +19,7 @@ pub(crate) struct Timelines {
     all: Mutex<BTreeMap<u64, (Arc<Timeline>, Child)>>,
     /// Those with pending work or waiters. Submissions and waiters fill it, and the watcher drains it.
     watched: Mutex<Vec<Arc<Timeline>>, { rank::WATCH_LIST }>,
+    pub(super) crowd: Crowd,
     /// How many have been made, which numbers them in reports.
     made: std::sync::atomic::AtomicUsize,
     /// How many borrowed queues were dropped with no detach, and left memory that is never freed.

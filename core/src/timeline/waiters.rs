@@ -55,10 +55,12 @@ pub(super) struct Watch {
     fresh: bool,
     /// How far the timeline had got at that visit.
     seen: Tick,
+    /// The last visit that found a commit or progress.
+    last_change: Time,
     /// The reaper skipped a fence that was in a driver call, and must be woken when that returns.
     pub(super) reaper_awaits_fence: bool,
     waiters: BTreeMap<(Tick, usize), Waiter>,
-    /// When the latest waiter was added.
+    /// When the latest waiter was added. One that is only polled again keeps its age.
     newest_waiter: Time,
     /// The oldest wait here, for stall reports.
     awaited: Option<(Tick, Entry)>,
@@ -126,8 +128,8 @@ pub(crate) struct Visit {
 pub(crate) enum Attention {
     /// The timeline has left the watch list.
     None,
-    /// Work is pending or recent, and only the reaper cares.
-    Background,
+    /// Work is pending or recent, only the reaper cares, and nothing has changed for this long.
+    Background(Duration),
     /// A future or a descriptor is waiting, and the newest was added this long ago.
     Awaited(Duration),
 }
@@ -144,11 +146,13 @@ impl Timeline {
             return waiter.wake();
         }
         let watch = &mut state.watch;
-        watch.newest_waiter = now;
         watch
             .awaited
             .get_or_insert_with(|| (tick, Entry::new("await", self.subject_at(tick), true)));
         let replaced = watch.waiters.insert((tick, waiter.key()), waiter);
+        if replaced.is_none() {
+            watch.newest_waiter = now;
+        }
         let mut abandoned = BTreeMap::new();
         if watch.waiters.len() > 2 * watch.kept {
             let all = std::mem::take(&mut watch.waiters).into_iter();
@@ -187,12 +191,15 @@ impl Timeline {
         let stalled = watch.find_stall(self, completed, now);
         let fresh = std::mem::take(&mut watch.fresh);
         let progress = std::mem::replace(&mut watch.seen, completed) != completed || fresh;
+        if progress {
+            watch.last_change = now;
+        }
         // Staying listed for one more visit after a commit saves a busy queue from waking the
         // watcher at each submission.
         watch.listed = !is_dead && (pending || fresh);
         let next = match (watch.listed, watch.waiters.is_empty()) {
             (false, _) => Attention::None,
-            (true, true) => Attention::Background,
+            (true, true) => Attention::Background(now.saturating_sub(watch.last_change)),
             (true, false) => Attention::Awaited(now.saturating_sub(watch.newest_waiter)),
         };
         Visit {

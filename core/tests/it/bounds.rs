@@ -192,7 +192,7 @@ fn the_workers_rest_when_idle_and_hurry_only_for_a_waiter() {
         let soon = Duration::from_micros(10)..Duration::from_millis(1);
         assert!(matches!(maintenance.watch(), Next::After(pause) if soon.contains(&pause)));
         assert_eq!(woken(), [false; 2]);
-        eventually(|| maintenance.watch() == Next::After(Duration::from_micros(850)));
+        eventually(|| maintenance.watch() == Next::After(Duration::from_micros(3500)));
         gate.open();
         assert_eq!((maintenance.watch(), woken()), (Next::Idle, [false, true]));
         rest();

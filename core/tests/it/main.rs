@@ -26,6 +26,7 @@ mod kernel_arguments;
 mod labels;
 mod layers;
 mod many_readers;
+mod many_waiters;
 mod options;
 mod ordering;
 mod reentry;

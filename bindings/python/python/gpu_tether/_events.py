@@ -1,5 +1,6 @@
 """Things to wait for: events and downloads."""
 
+import threading
 from collections.abc import Generator
 from typing import Any
 
@@ -26,7 +27,8 @@ class Event:
 
     def wait(self, timeout: float | None = None) -> None:
         """Waits for the work. After a `TimeoutError` or Ctrl-C it can wait again. May block."""
-        _patience.wait(self._native.wait, timeout)
+        is_main = threading.get_ident() == threading.main_thread().ident
+        _patience.wait(lambda left: self._native.wait(left, is_main), timeout)
 
     def keep_alive(self, value: object) -> None:
         """Holds a reference to `value` until the work has finished. Non-blocking.

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpu_tether::{Cancel, Error, Wait};
-use gpu_tether_mock::{Call, Completion, calls_on_this_thread, launch};
+use gpu_tether_mock::{Call, Completion, calls_on_this_thread, hold, launch};
 
-use super::{bounded, pair};
+use super::{bounded, long, pair};
 use crate::harness::{Model, Plain, explore, race, reach, spawn, thread};
 use crate::scene::{BLOCK, Scene, Tally, block, segments, work};
 
@@ -24,6 +24,9 @@ pub fn models() -> Vec<Model> {
         pair("deadline_against_completion", &[8], deadline)
             .outcomes(&["completed", "timed out"])
             .dfs(None),
+        bounded("poller_against_parked_wait", &[7, 8], 2, two_waits)
+            .outcomes(&["it asked the driver", "the other asked for it"]),
+        long("cancel_against_parked_wait", &[8], 3, cancel_parked).loom(Some(2)),
         bounded("two_waits_against_failure", &[8, 11], 3, failure).outcomes(&[
             "both completed",
             "one failed",
@@ -90,6 +93,48 @@ fn cancel() {
     });
     event.wait().unwrap();
     drop(context);
+    scene.end();
+}
+
+/// A parked wait has no timer here, so a wake-up that is lost, or a job of polling that is not handed
+/// on, is a deadlock. Either wait may be the poller, and the one whose work takes fewer queries leaves
+/// first.
+fn two_waits() {
+    let (scene, context) = Scene::new(segments().completion(Completion::Polled(3)));
+    let queues = [(); 2].map(|()| context.queue().unwrap());
+    let [first, second] = queues.each_ref().map(|queue| {
+        let event = work(queue).unwrap();
+        move || {
+            let calls = calls_on_this_thread();
+            event.wait().unwrap();
+            reach(match calls_on_this_thread() - calls {
+                0..3 => "the other asked for it",
+                _ => "it asked the driver",
+            });
+        }
+    });
+    race(first, second);
+    drop((queues, context));
+    scene.end();
+}
+
+/// The work lasts until the cancelled wait has returned, so nothing else can wake that if it is parked.
+fn cancel_parked() {
+    let (scene, context) = Scene::new(segments());
+    let (queue, cancel) = (context.queue().unwrap(), Cancel::new());
+    let gate = hold(&queue).unwrap();
+    let (event, limits) = (queue.event().unwrap(), Wait::forever().cancel(&cancel));
+    let same = event.clone();
+    explore(|| {
+        let stays = spawn(move || same.wait());
+        let leaves = spawn(move || event.wait_with(limits));
+        thread::yield_now();
+        cancel.trigger();
+        assert_eq!(leaves.join().unwrap(), Err(Error::Cancelled));
+        gate.open();
+        stays.join().unwrap().unwrap();
+    });
+    drop((gate, queue, context));
     scene.end();
 }
 
