@@ -1,5 +1,6 @@
 //! Each backend's side of the conformance suite, and the list of them.
 
+pub mod cpu;
 pub mod cuda;
 pub mod mock;
 pub mod opencl;
@@ -29,9 +30,10 @@ fn simulated_submissions() -> usize {
 /// Lists a backend's devices. An absent driver is [`gpu_tether::Error::Unavailable`].
 pub type Finder = fn() -> Result<Vec<Device>>;
 
-/// Every backend by name, in the order of the matrix's columns: mock, opencl, cuda.
+/// Every backend by name, in the order of the matrix's columns: mock, cpu, opencl, cuda.
 pub const BACKENDS: &[(&str, Finder)] = &[
     ("mock", mock::devices),
+    ("cpu", cpu::devices),
     ("opencl", opencl::devices),
     ("cuda", cuda::devices),
 ];

@@ -6,6 +6,7 @@ mod assumptions;
 mod bench;
 mod large_traces;
 mod other_records;
+mod real_pages;
 mod recording;
 mod report;
 mod runner;

@@ -216,7 +216,8 @@ impl Suite {
 
     fn examples(&mut self) -> Result<()> {
         let runner = self.profile.runner()?;
-        for backend in cli::BACKENDS {
+        // The CPU's backend is itself an example, which its crate's tests run.
+        for backend in cli::BACKENDS.into_iter().filter(|&it| it != "cpu") {
             if workspace::is_absent(&runner, backend)? {
                 // If the backend is required, the matrix has failed already.
                 self.skips.reasons.insert(format!(

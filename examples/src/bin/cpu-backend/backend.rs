@@ -5,16 +5,18 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use gpu_tether::backend::{
-    self, Backend, DriverError, DriverResult, Info, MemoryInfo, MemoryKind, RawFence, RawMemory,
-    RawQueue, Region, Scheme, Segment, Segments, Severity,
+    self, Backend, DriverError, DriverResult, Info, MemoryInfo, Pages, RawFence, RawQueue, Region,
+    Scheme, Severity,
 };
 use gpu_tether::{Result, Submission};
 
-use crate::stream::{Signal, Stream};
+use super::pages::{Memory, PAGE, driver_error};
+use super::stream::{Signal, Stream};
 
 /// The host's CPU as a device. A raw queue is a `Box<Stream>`, and a raw fence is a `Signal`.
 pub struct Cpu {
     failed: Arc<AtomicBool>,
+    memory: Memory,
 }
 
 impl Cpu {
@@ -22,6 +24,7 @@ impl Cpu {
         backend::enter_driver()?;
         Ok(Self {
             failed: Arc::default(),
+            memory: Memory::open()?,
         })
     }
 }
@@ -53,21 +56,17 @@ unsafe fn signal(fence: RawFence) -> Signal {
     }
 }
 
-// SAFETY: one thread runs a stream's work and signals in order, and `calloc` gives distinct, zeroed
-// memory with the alignment that `info` reports. There is no per-thread state.
+// SAFETY: one thread runs a stream's work and signals in order, and `Memory` gives the pages that
+// `info` reports. There is no per-thread state.
 unsafe impl Backend for Cpu {
     fn info(&self) -> Info {
-        let mut memory = MemoryInfo::new(Scheme::Segments, backend::pinnable_bytes() / 2);
-        memory.alignment = align_of::<libc::max_align_t>();
-        memory.release_stalls = false;
+        let memory = MemoryInfo::new(Scheme::Pages(PAGE), backend::pinnable_bytes() / 2);
         Info::new("cpu", "the host's CPU", memory.clone(), memory)
     }
 
     fn create_queue(&self) -> DriverResult<RawQueue> {
-        let stream = Stream::spawn(self.failed.clone()).map_err(|error| {
-            let code = error.raw_os_error().unwrap_or(0).into();
-            DriverError::new(Severity::Plain, "pthread_create", code, error.to_string())
-        })?;
+        let stream = Stream::spawn(self.failed.clone());
+        let stream = stream.map_err(|error| driver_error("pthread_create", &error))?;
         Ok(RawQueue(Box::into_raw(Box::new(stream)) as usize))
     }
 
@@ -161,32 +160,7 @@ unsafe impl Backend for Cpu {
         Ok(())
     }
 
-    fn segments(&self) -> Option<&dyn Segments> {
-        Some(self)
-    }
-}
-
-// SAFETY: as for `Backend`.
-unsafe impl Segments for Cpu {
-    unsafe fn create_segment(&self, _: MemoryKind, bytes: usize) -> DriverResult<Segment> {
-        // SAFETY: `calloc` takes any size.
-        match unsafe { libc::calloc(bytes, 1) } as usize {
-            0 => Err(DriverError::new(
-                Severity::OutOfMemory,
-                "calloc",
-                libc::ENOMEM.into(),
-                "out of memory",
-            )),
-            address => Ok(Segment {
-                memory: RawMemory(address),
-                address,
-            }),
-        }
-    }
-
-    unsafe fn release_segment(&self, _: MemoryKind, segment: Segment) -> DriverResult {
-        // SAFETY: the core releases each segment once, after the work that uses it.
-        unsafe { libc::free(segment.address as *mut _) };
-        Ok(())
+    fn pages(&self) -> Option<&dyn Pages> {
+        Some(&self.memory)
     }
 }

@@ -5,8 +5,8 @@ use std::{panic, slice};
 use gpu_tether::{Bound, Builder, Context, Queue, Result, Submission};
 use gpu_tether_conformance::{Gate, HeldWork, Kernels, Launch, Rig};
 
-use crate::backend::{Cpu, launch};
-use crate::stream::Signal;
+use super::backend::{Cpu, launch};
+use super::stream::Signal;
 
 pub struct CpuRig;
 

@@ -106,7 +106,9 @@ fn report(backend: &str, device: usize, name: &str) -> Result<Report, Failure> {
         return match backend {
             "cuda" => opengl::on_cuda(&*rig, cuda_rig(device)?.ordinal),
             "opencl" => opengl::on_opencl(&*rig, &gpu_tether_opencl::devices()?[device]),
-            _ => Err(Failure::Skipped("the mock shares with no real GL".into())),
+            _ => Err(Failure::Skipped(
+                "this backend shares with no real GL".into(),
+            )),
         };
     }
     let known = TRACES.iter().find(|(row, _)| *row == name);

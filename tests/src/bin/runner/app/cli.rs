@@ -7,12 +7,13 @@ use std::time::Duration;
 use clap::Args;
 
 /// The backends that can be selected or required.
-pub const BACKENDS: [&str; 3] = ["mock", "opencl", "cuda"];
+pub const BACKENDS: [&str; 4] = ["mock", "cpu", "opencl", "cuda"];
 
 #[derive(Args)]
 #[command(after_help = "\
 Prints a table of workloads by device, and fails if a cell does. A backend with no device is skipped.
-The mock needs none, and is labelled as simulated. A LIST has commas.
+The mock needs none, and is labelled as simulated; `cpu` is the example backend, with real pages.
+A LIST has commas.
 
 Example:
   cargo xtask hardware --backend opencl --require opencl --workload pipeline,waits")]
