@@ -4,11 +4,20 @@
 #include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
+#if __has_include(<c10/cuda/PeerToPeerAccess.h>)
+#include <c10/cuda/PeerToPeerAccess.h>
+#define HAS_PEER_CACHE
+#endif
 
 #include <cstdio>
 #include <exception>
 
 namespace caching = c10::cuda::CUDACachingAllocator;
+
+// The rest of PyTorch, which is not loaded, would say through this whether a device is in use.
+namespace c10::cuda::_internal {
+void setHasPrimaryContext(bool (*answer)(DeviceIndex));
+}
 
 // No exception may unwind into Rust.
 template <typename Call>
@@ -23,7 +32,14 @@ static bool attempt(Call call) noexcept {
 }
 
 extern "C" bool peer_init() {
-  return attempt([] { caching::init(c10::cuda::device_count()); });
+  return attempt([] {
+    c10::cuda::_internal::setHasPrimaryContext([](c10::DeviceIndex it) { return it == 0; });
+    caching::init(c10::cuda::device_count());
+#ifdef HAS_PEER_CACHE
+    // Expandable segments ask this cache what kind of page to make.
+    c10::cuda::detail::init_p2p_access_cache(c10::cuda::device_count());
+#endif
+  });
 }
 
 extern "C" bool peer_set_expandable(bool is_on) {
