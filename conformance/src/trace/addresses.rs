@@ -90,6 +90,10 @@ impl Addresses {
         limits::STREAMS.check(self.streams.len()).map(|()| stream)
     }
 
+    pub fn peak_live_bytes(&self) -> usize {
+        self.writer.trace.peak_live_bytes()
+    }
+
     pub fn finish(self, origin: Origin) -> Trace {
         Trace {
             origin: Some(Origin {

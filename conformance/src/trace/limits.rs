@@ -1,5 +1,5 @@
 //! How large a trace may be. Within these, reading takes time in proportion to the text, and a
-//! replay on a simulated device fits in 1.5 GB.
+//! replay on a simulated device fits in 1.5 GB. A pickle takes about nine times its size besides.
 
 /// The most that a trace may have of something.
 #[derive(Clone, Copy)]

@@ -10,7 +10,8 @@ pub struct Origin {
     pub device: Option<usize>,
     /// The other devices of which it has something.
     pub other_devices: Vec<usize>,
-    /// The most that its allocator held from the driver while it recorded. RMM does not log this.
+    /// The most that its allocator held from the driver while it recorded. RMM does not log this, and
+    /// a snapshot lacks it if the events of its segments do not add up.
     pub peak_reserved_bytes: Option<usize>,
     /// Whether it has events. A snapshot without them shows only what was live when it was taken.
     pub has_history: bool,

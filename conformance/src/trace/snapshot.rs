@@ -108,10 +108,11 @@ pub(super) fn read(pickle: &[u8], device: Option<usize>) -> Result<Trace, String
         false => addresses.free(block),
     })?;
 
+    let live = addresses.peak_live_bytes();
     let trace = addresses.finish(Origin {
         device: Some(device),
         other_devices,
-        peak_reserved_bytes: Some(snapshot.peak_reserved(device)?),
+        peak_reserved_bytes: snapshot.peak_reserved(device).filter(|&it| it >= live),
         has_history: !events.is_empty(),
         failed_allocations: events.iter().filter(|it| it.action == Action::Oom).count(),
         ..Origin::new(Format::PyTorchSnapshot)
@@ -152,11 +153,10 @@ impl Snapshot {
         Ok((device, used.into_iter().collect()))
     }
 
-    /// Goes back from the segments at the end, undoing each event.
-    fn peak_reserved(&self, device: usize) -> Result<usize, String> {
+    /// Goes back from the segments at the end, undoing each event. That fails if some were skipped.
+    fn peak_reserved(&self, device: usize) -> Option<usize> {
         let mut sizes = self.segments(device).map(|it| it.total_size);
-        let disagree = || format!("the segments of device {device} do not agree with its events");
-        let mut reserved = sizes.try_fold(0, usize::checked_add).ok_or_else(disagree)?;
+        let mut reserved = sizes.try_fold(0, usize::checked_add)?;
         let mut peak = reserved;
         for event in self.events(device).iter().rev() {
             let undo = match event.action {
@@ -164,10 +164,10 @@ impl Snapshot {
                 Action::SegmentFree => usize::checked_add,
                 _ => continue,
             };
-            reserved = (event.size.and_then(|size| undo(reserved, size))).ok_or_else(disagree)?;
+            reserved = undo(reserved, event.size?)?;
             peak = peak.max(reserved);
         }
-        Ok(peak)
+        Some(peak)
     }
 }
 

@@ -70,7 +70,7 @@ fn the_table_puts_the_programs_allocator_beside_ours_and_the_models() {
     assert_eq!(line_of("expandable.pickle", own), "610271232 1.282 - -");
     assert_eq!(
         line_of("rmm_log.dev0.csv", own),
-        "unknown: an RMM log has only the requests, whose peak is 9000500 bytes"
+        "unknown: this RMM log shows only the requests, whose peak is 9000500 bytes"
     );
     let (resnet, model) = ("../resnet50_train.csv.gz", "expandable segments, modelled");
     assert_eq!(line_of(resnet, model), "6153043968 1.008 666 16.5");
@@ -109,7 +109,7 @@ fn a_record_reads_the_same_however_it_was_saved() {
     let older_release = RMM_LOG.replace("(nil)", "0x0").replace(",0\n", ",0x0\n");
     let spreadsheet = RMM_LOG.replace(',', ";").replace('\n', "\r\n");
     let spreadsheet = format!("\u{feff}{spreadsheet}").replace(";4000000;", ";4.000.000;");
-    let two_headers = RMM_LOG.replace("4103,09:30:00.00007", "Thread,Time,Action\n4103,0");
+    let two_headers = RMM_LOG.replace("500,0x1\n", "500,0x1\nThread,Time,Action\n");
     let want = trace::read(RMM_LOG.as_bytes()).unwrap();
     for text in [RMM_LOG, &older_release, &spreadsheet, &two_headers] {
         assert_eq!(trace::read(text.as_bytes()).as_ref(), Ok(&want), "{text}");
@@ -126,6 +126,21 @@ fn blocks_of_an_older_snapshot_lie_one_after_another() {
     let snapshot = json!({"segments": [segment], "device_traces": [[event]]});
     let trace = trace::read(&pickle(&snapshot)).unwrap();
     assert!(trace.iter().eq([(0, Some(1000))]));
+}
+
+#[test]
+fn a_snapshot_that_skipped_events_of_its_segments_replays_and_claims_no_reserve() {
+    let event = |action| json!({"action": action, "addr": 512, "size": 512});
+    let (segment, alloc, free) = (
+        event("segment_alloc"),
+        event("alloc"),
+        event("free_completed"),
+    );
+    for events in [json!([segment, alloc, free]), json!([alloc, free])] {
+        let trace = trace::read(&snapshot_of(events)).unwrap();
+        let reserved = trace.origin().unwrap().peak_reserved_bytes;
+        assert_eq!((trace.peak_live_bytes(), reserved), (512, None));
+    }
 }
 
 /// Written out, these frames would have 2 to the 60th members.
@@ -182,7 +197,6 @@ fn a_broken_snapshot_is_refused_with_the_cause() {
         (json!([{"action": "alloc", "size": 8}]), "[0]: `addr` is missing"),
         (json!([event("alloc", -8)]), "integer `-8`"),
         (json!([event("alloc", 1 << 50)]), "bytes in a request"),
-        (json!([event("segment_alloc", 512), alloc]), "do not agree with its events"),
     ];
     for (events, cause) in cases {
         assert_refused(&snapshot_of(events), cause);

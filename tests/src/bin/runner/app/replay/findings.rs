@@ -76,7 +76,7 @@ impl Findings<'_> {
             lines.push(match origin.peak_reserved_bytes {
                 Some(reserved) => line(name, [reserved, live], None, None),
                 None => format!(
-                    "{name:32} unknown: an {} has only the requests, whose peak is {live} bytes",
+                    "{name:32} unknown: this {} shows only the requests, whose peak is {live} bytes",
                     format_name(origin)
                 ),
             });
