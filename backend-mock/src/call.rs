@@ -88,16 +88,16 @@ impl Call {
             )
     }
 
-    /// Whether it creates, maps, unmaps or releases a segment, a page or a range.
+    /// Whether it creates, maps, unmaps or releases a segment or a page. These are the calls that
+    /// `Stats::driver_memory_calls` counts.
     ///
     /// *Finalizer-safe.*
     pub fn is_memory(self) -> bool {
         use Call::*;
-        self.releases_virtual_memory()
-            || matches!(
-                self,
-                CreateSegment | ReleaseSegment | ReserveRange | CreatePage | MapPage
-            )
+        matches!(
+            self,
+            CreateSegment | ReleaseSegment | CreatePage | MapPage | UnmapPage | ReleasePage
+        )
     }
 
     pub(crate) fn releases_virtual_memory(self) -> bool {

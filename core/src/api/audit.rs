@@ -20,8 +20,7 @@ pub fn looks_at_queues() -> Option<u64> {
 /// Walks every pool of a context, and panics unless its blocks, bins, pages and totals agree.
 pub fn validate(context: &Context) {
     for kind in MemoryKind::ALL {
-        let arenas = context.runtime.pool(kind).arenas();
-        arenas.iter().for_each(|arena| arena.validate());
+        context.runtime.pool(kind).validate();
     }
 }
 

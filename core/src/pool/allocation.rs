@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::Arena;
 use super::blocks::{BlockId, NONE};
-use crate::backend::Region;
+use crate::backend::{RawMemory, Region};
 use crate::probe::{Probe, Site, Tag};
 use crate::sync::{Inbox, Link, Linked};
 use crate::sys::is_forked;
@@ -83,9 +83,14 @@ impl Allocation {
         unsafe { self.0.as_mut() }
     }
 
-    pub(super) fn into_node(self) -> Box<Node> {
-        // SAFETY: the allocation owns the node, which was a box, and will not push it.
-        unsafe { Box::from_raw(std::mem::ManuallyDrop::new(self).0.as_ptr()) }
+    pub(super) fn block(&self) -> BlockId {
+        self.node().block
+    }
+
+    /// Replaces the segment in its region with a window on its block.
+    pub(super) fn set_window(&mut self, window: RawMemory) {
+        let region = &mut self.node_mut().region;
+        (region.memory, region.offset) = (window, 0);
     }
 
     #[inline]
@@ -145,7 +150,7 @@ impl Allocation {
         let probe = arena.device().probe();
         let place = if arena.pool().has_windows && node.block != NONE {
             let block = arena.state.lock().blocks[node.block];
-            (block.chunk + 1, block.offset)
+            (block.chunk.number() as u32 + 1, block.offset)
         } else {
             (0, node.region.address)
         };

@@ -4,6 +4,8 @@
 //! block keeps that work's tick, and its next buffer inherits it as a write. So a use on the same
 //! queue needs no wait, and a use on another queue waits on the device.
 //!
+//! Every block here has memory behind it. When none fits, `grow` brings more.
+//!
 //! Any thread with a handle to the queue may allocate, under the arena's lock. A tick is a submission's
 //! number, and a block is *retired* while it waits for work on another queue.
 
@@ -11,13 +13,11 @@ use std::sync::Arc;
 
 use super::allocation::{Allocation, Node};
 use super::blocks::{BlockId, Blocks, NONE};
-use super::pages::AddressSpace;
-use super::reap::ReaperNotes;
+use super::last_use::LastUses;
 use super::segments::Segments;
 use super::{Pool, Request};
 use crate::backend::{Region, Scheme};
 use crate::device::{Child, DeviceContext};
-use crate::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crate::sync::{Chain, Inbox, Mutex, rank};
 use crate::timeline::{QueueHandle, Tick, Timeline};
 use crate::types::{Error, MemoryKind, Result};
@@ -33,8 +33,6 @@ const MOST_UNFENCED: usize = 1 << 20;
 pub(crate) struct Arena {
     /// Drops fill it. Whoever holds `state` drains it.
     pub(super) inbox: Inbox<Node>,
-    /// The address of the newest device buffer's node, and that buffer's size. Only hints.
-    newest: (AtomicUsize, AtomicUsize),
     timeline: Arc<Timeline>,
     pool: Arc<Pool>,
     /// The pool's, kept here for the warm path.
@@ -44,7 +42,9 @@ pub(crate) struct Arena {
 
 pub(super) struct State {
     pub(super) blocks: Blocks,
-    pub(super) backing: Backing,
+    pub(super) last_uses: LastUses,
+    /// Absent if the pool has pages.
+    pub(super) segments: Option<Segments>,
     /// Taken from the inbox, and not looked at yet.
     pub(super) backlog: Chain<Node>,
     /// Dropped, and waiting for a use to complete.
@@ -57,20 +57,15 @@ pub(super) struct State {
     pub(super) totals: Totals,
     /// No free block, and no address whose page has moved, has a later use than this.
     pub(super) last_free_use: Tick,
-    /// How many allocations have taken a block and let go of the lock to get pages for it.
-    pub(super) growing: usize,
     /// How many more bytes may be allocated before the next check of memory pressure.
     until_pressure_check: usize,
     /// The bytes that have been retired behind a tick with no fence, since the last `refresh`.
     pub(super) unfenced: usize,
-    pub(super) reaper_notes: ReaperNotes,
+    /// The counts of allocations and of buffers when the reaper last looked. Every allocation and
+    /// drop changes one.
+    pub(super) at_last_pass: (u64, usize),
     /// Keeps the native context alive until the reaper ends this arena.
     pub(super) child: Option<Child>,
-}
-
-pub(super) enum Backing {
-    Pages(AddressSpace),
-    Segments(Segments),
 }
 
 /// In bytes, apart from the three counts.
@@ -94,27 +89,24 @@ pub(super) struct Totals {
 impl Arena {
     /// Makes a queue's arena, and lists it in its pool.
     pub(crate) fn new(pool: &Arc<Pool>, queue: &QueueHandle) -> Arc<Self> {
+        let has_segments = pool.info.scheme == Scheme::Segments;
         let state = State {
-            blocks: Blocks::new(),
-            backing: match pool.info.scheme {
-                Scheme::Pages(size) => Backing::Pages(AddressSpace::new(size)),
-                Scheme::Segments => Backing::Segments(Segments::default()),
-            },
+            blocks: Blocks::new(!has_segments),
+            last_uses: LastUses::new(pool.unit()),
+            segments: has_segments.then(Segments::default),
             backlog: Chain::default(),
             retired: WaitList::default(),
             quarantine: Vec::new(),
             spare_nodes: Vec::new(),
             totals: Totals::default(),
             last_free_use: Tick::NONE,
-            growing: 0,
             until_pressure_check: pool.bytes_between_pressure_checks(),
             unfenced: 0,
-            reaper_notes: ReaperNotes::default(),
+            at_last_pass: (0, 0),
             child: Some(queue.driver().new_child()),
         };
         let arena = Arc::new(Self {
             inbox: Inbox::new(queue.device().bells().reaper.clone()),
-            newest: Default::default(),
             timeline: Arc::clone(queue),
             pool: pool.clone(),
             kind: pool.kind,
@@ -146,7 +138,7 @@ impl Arena {
         if !self.device().is_open() {
             return None;
         }
-        (self.take_last_dropped(bytes)).or_else(|| self.take_without_driver(bytes))
+        self.take_without_driver(bytes)
     }
 
     /// Allocates for this arena's `queue`. If no free block fits, `find_memory` must provide.
@@ -167,22 +159,6 @@ impl Arena {
             true => self.attach_window(queue, allocation),
             false => Ok(allocation),
         }
-    }
-
-    /// Gives out the newest buffer again, if it alone has been dropped and this is its size. No
-    /// total changes, so this takes no lock.
-    #[inline]
-    fn take_last_dropped(&self, bytes: usize) -> Option<Allocation> {
-        if self.newest.1.load(Relaxed) != bytes {
-            return None;
-        }
-        let mut node = self.inbox.take_back(self.newest.0.load(Relaxed))?;
-        if node.region.len == bytes && node.uses.get_mut().is_only_at_home() {
-            // Its uses stay, and the new buffer inherits them.
-            return Some(Allocation::new(node));
-        }
-        self.retire_now(node);
-        None
     }
 
     fn take_without_driver(&self, bytes: usize) -> Option<Allocation> {
@@ -208,17 +184,16 @@ impl Arena {
     #[inline(never)]
     fn take_with_window(&self, request: Request) -> Option<Allocation> {
         let mut window = None;
-        let allocation = self.take_if(request, |state, id| {
+        let mut allocation = self.take_if(request, |state, id| {
             if state.unfenced >= MOST_UNFENCED {
                 return false;
             }
             let (segments, blocks) = state.segments();
-            window = segments.reuse_window(&blocks[id], request.size);
+            window = segments.reuse_window(blocks[id].span().at(blocks[id].offset, request.size));
             window.is_some()
         })?;
-        let mut node = allocation.into_node();
-        (node.region.memory, node.region.offset) = (window.unwrap_or_default(), 0);
-        Some(Allocation::new(node))
+        allocation.set_window(window.unwrap_or_default());
+        Some(allocation)
     }
 
     /// Frees what has been dropped, and allocates from the best free block if that `suits`.
@@ -239,7 +214,7 @@ impl Arena {
         let block = if request.size == 0 {
             NONE
         } else {
-            let free = state.find_block(self, request.size)?;
+            let free = state.find_block(self, request)?;
             suits(&mut state, free).then_some(())?;
             state.blocks.take(free, request.size)
         };
@@ -254,47 +229,40 @@ impl Arena {
 }
 
 impl State {
-    pub(super) fn pages(&mut self) -> (&mut AddressSpace, &mut Blocks) {
-        match &mut self.backing {
-            Backing::Pages(space) => (space, &mut self.blocks),
-            Backing::Segments(_) => unreachable!("this arena has segments"),
-        }
-    }
-
     pub(super) fn segments(&mut self) -> (&mut Segments, &mut Blocks) {
-        match &mut self.backing {
-            Backing::Segments(segments) => (segments, &mut self.blocks),
-            Backing::Pages(_) => unreachable!("this arena has pages"),
-        }
+        let segments = self.segments.as_mut().expect("the pool has segments");
+        (segments, &mut self.blocks)
     }
 
     /// Puts every free block in its bin, for a caller that looks through them all.
     pub(super) fn wake_segments(&mut self) {
-        if let Backing::Segments(segments) = &mut self.backing {
+        if let Some(segments) = &mut self.segments {
             segments.wake_all(&mut self.blocks);
         }
     }
 
-    /// The bytes of the driver's memory that this arena has.
-    pub(super) fn held(&self) -> usize {
-        match &self.backing {
-            Backing::Pages(space) => space.held(),
-            Backing::Segments(segments) => segments.held(),
-        }
+    pub(super) fn free_bytes(&self) -> usize {
+        self.blocks.held() - self.totals.used - self.totals.retired - self.totals.quarantined
     }
 
     #[inline(always)]
-    fn find_block(&mut self, arena: &Arena, size: usize) -> Option<BlockId> {
-        let (blocks, totals) = (&mut self.blocks, &self.totals);
-        match &mut self.backing {
-            Backing::Pages(space) => {
-                (blocks.find(size)).filter(|&id| space.is_backed(blocks[id].offset, size))
-            }
-            Backing::Segments(segments) => {
-                let is_empty = totals.used + totals.retired + totals.quarantined == 0;
-                segments.find(blocks, &arena.pool.sizing, size, is_empty)
-            }
+    pub(super) fn find_block(&mut self, arena: &Arena, request: Request) -> Option<BlockId> {
+        let is_empty = self.segments.is_some() && self.free_bytes() == self.blocks.held();
+        match &mut self.segments {
+            None => self.blocks.find(request.zone, request.size),
+            Some(it) => it.find(&mut self.blocks, &arena.pool.sizing, request.size, is_empty),
         }
+    }
+
+    /// Makes a buffer of the start of a free block.
+    pub(super) fn allocate_from(
+        &mut self,
+        arena: &Arena,
+        free: BlockId,
+        request: Request,
+    ) -> Allocation {
+        let block = self.blocks.take(free, request.size);
+        self.make_allocation(arena, block, request)
     }
 
     /// Makes a buffer of a block that has been taken, or an empty one of `NONE`.
@@ -310,9 +278,12 @@ impl State {
             (Region::default(), Tick::NONE)
         } else {
             let block = &self.blocks[id];
-            let start = match &self.backing {
-                Backing::Pages(space) => space.region(block),
-                Backing::Segments(segments) => segments.region(block),
+            let start = match &self.segments {
+                Some(segments) => segments.region(block),
+                None => Region {
+                    address: block.offset,
+                    ..Region::default()
+                },
             };
             (start, block.tick)
         };
@@ -324,10 +295,6 @@ impl State {
         totals.add_live(&node);
         totals.peak_used = totals.peak_used.max(totals.used);
         self.until_pressure_check = self.until_pressure_check.saturating_sub(request.size);
-        if arena.kind == MemoryKind::Device {
-            arena.newest.0.store((&raw const *node).addr(), Relaxed);
-            arena.newest.1.store(request.bytes, Relaxed);
-        }
         Allocation::new(node)
     }
 }

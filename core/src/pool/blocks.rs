@@ -1,18 +1,21 @@
 //! A best-fit suballocator, which splits blocks and coalesces them when they are freed.
 //!
-//! It deals in offsets within *chunks*: a chunk is one address range or one segment (a plain
-//! allocation from the driver). All metadata is in ordinary memory, under the lock of the arena
-//! that owns it. Nothing here locks or calls a driver.
+//! It holds *stretches* of memory, which come and go as spans are added and removed. An empty block, a
+//! *wall*, stands at each end of a stretch, so that allocating and freeing need not know of them. All
+//! metadata is in ordinary memory, under its owner's lock. Nothing here locks or calls a driver.
 //!
-//! Free blocks sit in size bins, eight for each power of two. A search tries a few candidates in
-//! the request's own bin, and then in the next bin that has any. That takes constant time, and in
-//! practice places blocks as exact best fit does.
+//! Free blocks sit in size bins, eight for each power of two in each zone. A search tries a few
+//! candidates in the request's own bin, and then in the next bin that has any. That takes constant
+//! time, and in practice places blocks as exact best fit does.
 //!
-//! The free end of the newest address range is the *top*. It stays out of the bins and is used
-//! last, so that where a block lands does not depend on how far the pool has grown before.
+//! Where memory can grow in place, the free end of a zone's last stretch is its *top*. That stays out
+//! of the bins and is used last, so that where a block lands does not depend on how far the pool has
+//! grown before.
 
+use std::collections::BTreeMap;
 use std::ops::Index;
 
+use super::span::{Chunk, Span, Zone};
 use crate::timeline::Tick;
 
 /// An index into [`Blocks`]. Only that makes these, and each is used with the `Blocks` that made
@@ -26,7 +29,9 @@ pub(super) const NONE: BlockId = BlockId(0);
 
 /// How many blocks of one bin a search compares.
 const CANDIDATES: usize = 4;
-const BINS: usize = 512;
+/// In each zone, and in both.
+const ZONE_BINS: usize = 512;
+const BINS: usize = 2 * ZONE_BINS;
 /// The values of `Block::bin` for blocks that are in no bin.
 const TAKEN: u16 = u16::MAX;
 const TOP: u16 = u16::MAX - 1;
@@ -37,9 +42,8 @@ pub(super) struct Block {
     pub(super) size: usize,
     /// For a free block: the last submission on the arena's queue that may use any part of it.
     pub(super) tick: Tick,
-    /// The range or segment that it is part of.
-    pub(super) chunk: u32,
-    /// Its neighbours in the chunk.
+    pub(super) chunk: Chunk,
+    /// Its neighbours in the stretch.
     before: BlockId,
     after: BlockId,
     /// Its neighbours in the bin. `next` also links the unused entries.
@@ -49,30 +53,33 @@ pub(super) struct Block {
 }
 
 impl Block {
-    const EMPTY: Self = Self {
-        offset: 0,
-        size: 0,
-        tick: Tick::NONE,
-        chunk: 0,
-        before: NONE,
-        after: NONE,
-        previous: NONE,
-        next: NONE,
-        bin: TAKEN,
-    };
-
-    #[inline]
-    pub(super) fn end(&self) -> usize {
-        self.offset + self.size
+    /// Taken, and with no neighbours.
+    fn new(span: Span) -> Self {
+        Self {
+            offset: span.offset,
+            size: span.size,
+            tick: Tick::NONE,
+            chunk: span.chunk,
+            before: NONE,
+            after: NONE,
+            previous: NONE,
+            next: NONE,
+            bin: TAKEN,
+        }
     }
 
-    pub(super) fn is_free(&self) -> bool {
+    #[inline]
+    pub(super) fn span(&self) -> Span {
+        Span {
+            chunk: self.chunk,
+            offset: self.offset,
+            size: self.size,
+        }
+    }
+
+    #[inline]
+    fn is_free(&self) -> bool {
         self.bin != TAKEN
-    }
-
-    #[inline]
-    pub(super) fn is_whole_chunk(&self) -> bool {
-        self.before == NONE && self.after == NONE
     }
 }
 
@@ -83,14 +90,20 @@ pub(super) struct Blocks {
     heads: [BlockId; BINS],
     /// A bit for each bin that has a block.
     occupied: [u64; BINS / 64],
-    top: BlockId,
-    top_chunk: u32,
+    /// By zone: the top, and the wall that follows it.
+    tops: [BlockId; 2],
+    top_walls: [BlockId; 2],
+    has_tops: bool,
+    /// The walls at which stretches start, and those at which they end.
+    starts: BTreeMap<(Chunk, usize), BlockId>,
+    ends: BTreeMap<(Chunk, usize), BlockId>,
+    held: usize,
 }
 
 #[inline]
-fn bin_of(size: usize) -> usize {
+fn bin_of(zone: Zone, size: usize) -> usize {
     let shift = (size | 8).ilog2() as usize - 3;
-    (shift * 8 + (size >> shift)) % BINS
+    (shift * 8 + (size >> shift)) % ZONE_BINS + zone as usize * ZONE_BINS
 }
 
 impl Index<BlockId> for Blocks {
@@ -105,15 +118,28 @@ impl Index<BlockId> for Blocks {
 }
 
 impl Blocks {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(has_tops: bool) -> Self {
         Self {
-            entries: vec![Block::EMPTY],
+            entries: vec![Block::new(Span::default())],
             unused: NONE,
             heads: [NONE; BINS],
             occupied: [0; BINS / 64],
-            top: NONE,
-            top_chunk: u32::MAX,
+            tops: [NONE; 2],
+            top_walls: [NONE; 2],
+            has_tops,
+            starts: BTreeMap::new(),
+            ends: BTreeMap::new(),
+            held: 0,
         }
+    }
+
+    /// The bytes of all blocks, free or taken.
+    pub(super) fn held(&self) -> usize {
+        self.held
+    }
+
+    pub(super) fn stretch_count(&self) -> usize {
+        self.starts.len()
     }
 
     #[inline]
@@ -123,39 +149,125 @@ impl Blocks {
         unsafe { self.entries.get_unchecked_mut(id.0 as usize) }
     }
 
-    /// Adds a chunk as one free block.
-    pub(super) fn add_chunk(&mut self, chunk: u32, offset: usize, size: usize) -> BlockId {
-        let id = self.create();
-        *self.at(id) = Block {
+    /// Adds memory whose last use is `tick`, and returns the free block that it is now part of.
+    pub(super) fn add(&mut self, span: Span, tick: Tick) -> BlockId {
+        let (start, end) = ((span.chunk, span.offset), (span.chunk, span.end()));
+        self.set_top_wall(span.chunk.zone(), NONE);
+        let id = self.create_for(span);
+        let before = match self.ends.remove(&start) {
+            Some(wall) => self.destroy(wall).before,
+            None => self.add_wall(|it| &mut it.starts, start),
+        };
+        let after = match self.starts.remove(&end) {
+            Some(wall) => self.destroy(wall).after,
+            None => self.add_wall(|it| &mut it.ends, end),
+        };
+        self.link(before, id);
+        self.link(id, after);
+        self.held += span.size;
+        let merged = self.free(id, tick);
+        self.find_top(span.chunk.zone());
+        merged
+    }
+
+    /// Removes parts of free blocks, which must not overlap.
+    pub(super) fn remove(&mut self, mut parts: Vec<(Span, BlockId)>) {
+        // What follows a part keeps the block's id.
+        parts.sort_unstable_by_key(|&(span, _)| span);
+        for (span, id) in parts {
+            let (start, end) = ((span.chunk, span.offset), (span.chunk, span.end()));
+            self.set_top_wall(span.chunk.zone(), NONE);
+            let id = self.take_at(id, span.offset, span.size);
+            let Block { before, after, .. } = self.destroy(id);
+            if let Some(wall) = self.starts.remove(&start) {
+                self.destroy(wall);
+            } else {
+                let wall = self.add_wall(|it| &mut it.ends, start);
+                self.link(before, wall);
+            }
+            if let Some(wall) = self.ends.remove(&end) {
+                self.destroy(wall);
+            } else {
+                let wall = self.add_wall(|it| &mut it.starts, end);
+                self.link(wall, after);
+            }
+            self.held -= span.size;
+            self.find_top(span.chunk.zone());
+        }
+    }
+
+    fn add_wall(
+        &mut self,
+        walls: fn(&mut Self) -> &mut BTreeMap<(Chunk, usize), BlockId>,
+        (chunk, offset): (Chunk, usize),
+    ) -> BlockId {
+        let size = 0;
+        let wall = self.create_for(Span {
+            chunk,
             offset,
             size,
-            chunk,
-            ..Block::EMPTY
+        });
+        walls(self).insert((chunk, offset), wall);
+        wall
+    }
+
+    fn link(&mut self, first: BlockId, second: BlockId) {
+        (self.at(first).after, self.at(second).before) = (second, first);
+    }
+
+    fn find_top(&mut self, zone: Zone) {
+        let first_small = (Chunk::new(Zone::Small, 0), 0);
+        let last = match zone {
+            Zone::Main => self.ends.range(..first_small).next_back(),
+            Zone::Small => self.ends.range(first_small..).next_back(),
         };
-        self.put_in_bin(id);
-        id
-    }
-
-    /// Adds a chunk whose end is the top from now on.
-    pub(super) fn add_top_chunk(&mut self, chunk: u32, offset: usize, size: usize) {
-        self.top_chunk = chunk;
-        let old = std::mem::replace(&mut self.top, NONE);
-        if old != NONE {
-            self.put_in_bin(old);
+        if let Some((_, &wall)) = last.filter(|_| self.has_tops) {
+            self.set_top_wall(zone, wall);
         }
-        self.add_chunk(chunk, offset, size);
     }
 
-    /// Removes a free block that is a whole chunk.
-    pub(super) fn remove_chunk(&mut self, id: BlockId) {
-        self.remove_from_bin(id);
-        self.destroy(id);
+    fn set_top_wall(&mut self, zone: Zone, wall: BlockId) {
+        let old = std::mem::replace(&mut self.top_walls[zone as usize], wall);
+        for wall in [old, wall].into_iter().filter(|&it| it != NONE) {
+            if let Some(id) = self.if_free(self[wall].before) {
+                self.remove_from_bin(id);
+                self.put_in_bin(id);
+            }
+        }
     }
 
-    /// Finds the free block that fits `size` best, among a few candidates.
+    fn if_free(&self, id: BlockId) -> Option<BlockId> {
+        self[id].is_free().then_some(id)
+    }
+
+    /// The free block that starts a stretch here.
+    pub(super) fn free_from(&self, chunk: Chunk, offset: usize) -> Option<BlockId> {
+        self.if_free(self[*self.starts.get(&(chunk, offset))?].after)
+    }
+
+    /// The free block that ends a stretch here.
+    pub(super) fn free_until(&self, chunk: Chunk, offset: usize) -> Option<BlockId> {
+        self.if_free(self[*self.ends.get(&(chunk, offset))?].before)
+    }
+
+    /// Whether a block starts its stretch, and whether it ends it.
+    pub(super) fn touches_walls(&self, id: BlockId) -> [bool; 2] {
+        [self[id].before, self[id].after].map(|it| self[it].size == 0)
+    }
+
+    /// The free blocks of at least `size`, and the smaller ones that could join memory held elsewhere.
+    pub(super) fn large_or_at_walls(&self, size: usize) -> impl Iterator<Item = BlockId> {
+        let firsts = self.starts.values().map(|&wall| self[wall].after);
+        let lasts = self.ends.values().map(|&wall| self[wall].before);
+        let at_walls = firsts.chain(lasts.filter(|&id| !self.touches_walls(id)[0]));
+        let small = at_walls.filter(move |&id| self[id].is_free() && self[id].size < size);
+        self.at_least(size).chain(small)
+    }
+
+    /// Finds the free block of a zone that fits `size` best, among a few candidates.
     #[inline(always)]
-    pub(super) fn find(&self, size: usize) -> Option<BlockId> {
-        let own = bin_of(size);
+    pub(super) fn find(&self, zone: Zone, size: usize) -> Option<BlockId> {
+        let own = bin_of(zone, size);
         let mut bin = self.occupied_from(own);
         if bin == Some(own) {
             let best = self.best_in(own, size);
@@ -164,9 +276,10 @@ impl Blocks {
             }
             bin = self.occupied_from(own + 1);
         }
+        let top = self.tops[zone as usize];
         match bin {
             Some(bin) => Some(self.best_in(bin, size)),
-            None => (self[self.top].size >= size).then_some(self.top),
+            None => (self[top].size >= size).then_some(top),
         }
     }
 
@@ -188,6 +301,7 @@ impl Blocks {
         best
     }
 
+    /// The first bin from this one on, in its zone, that has a block.
     #[inline]
     fn occupied_from(&self, bin: usize) -> Option<usize> {
         let word = bin % BINS / 64;
@@ -195,25 +309,27 @@ impl Blocks {
         if here != 0 {
             return Some(bin + here.trailing_zeros() as usize);
         }
-        let word = (word + 1..BINS / 64).find(|&word| self.occupied[word] != 0)?;
+        let word = (word + 1..(word + 1).next_multiple_of(ZONE_BINS / 64))
+            .find(|&word| self.occupied[word] != 0)?;
         Some(word * 64 + self.occupied[word].trailing_zeros() as usize)
     }
 
-    fn top(&self) -> Option<BlockId> {
-        (self.top != NONE).then_some(self.top)
-    }
-
-    /// Every free block of at least `size`, by rising bin, and the top last.
-    pub(super) fn at_least(&self, size: usize) -> impl Iterator<Item = BlockId> {
-        let first = self.occupied_from(bin_of(size));
+    /// Every free block of at least `size` in a zone, by rising bin, and the top last.
+    pub(super) fn in_zone(&self, zone: Zone, size: usize) -> impl Iterator<Item = BlockId> {
+        let first = self.occupied_from(bin_of(zone, size));
         let bins = std::iter::successors(first, |bin| self.occupied_from(bin + 1));
         let members = |bin: usize| {
             let next = |&id: &BlockId| Some(self[id].next).filter(|&next| next != NONE);
             std::iter::successors(Some(self.heads[bin]), next)
         };
         bins.flat_map(members)
-            .chain(self.top())
-            .filter(move |&id| self[id].size >= size)
+            .chain([self.tops[zone as usize]])
+            .filter(move |&id| self[id].size >= size.max(1))
+    }
+
+    /// The same in both zones.
+    pub(super) fn at_least(&self, size: usize) -> impl Iterator<Item = BlockId> {
+        (self.in_zone(Zone::Small, size)).chain(self.in_zone(Zone::Main, size))
     }
 
     /// Takes the first `size` bytes of a free block. The part taken has the block's tick.
@@ -225,7 +341,7 @@ impl Blocks {
             return id;
         }
         let front = self.cut_front(id, size);
-        if bin != TOP && bin_of(whole - size) != usize::from(bin) {
+        if bin != TOP && bin_of(self[id].chunk.zone(), whole - size) != usize::from(bin) {
             self.remove_from_bin(id);
             self.put_in_bin(id);
         }
@@ -244,17 +360,6 @@ impl Blocks {
         taken
     }
 
-    /// Frees all but the first `size` bytes of a taken block, and returns those.
-    pub(super) fn shrink(&mut self, id: BlockId, size: usize, tick: Tick) -> BlockId {
-        self.at(id).tick = tick;
-        if self[id].size == size {
-            return id;
-        }
-        let front = self.cut_front(id, size);
-        self.free(id, tick);
-        front
-    }
-
     /// Splits off the first `size` bytes as a new, taken block. The rest keeps `id`.
     #[inline(always)]
     fn cut_front(&mut self, id: BlockId, size: usize) -> BlockId {
@@ -269,9 +374,9 @@ impl Blocks {
     }
 
     /// Frees a taken block, and coalesces it with its free neighbours. `tick` is its last use on
-    /// the arena's queue.
+    /// the arena's queue. Returns the free block that it is now part of.
     #[inline(always)]
-    pub(super) fn free(&mut self, id: BlockId, mut tick: Tick) {
+    pub(super) fn free(&mut self, id: BlockId, mut tick: Tick) -> BlockId {
         let (mut offset, mut size) = (self[id].offset, self[id].size);
         let (mut before, after) = (self[id].before, self[id].after);
         if self[before].is_free() {
@@ -287,7 +392,8 @@ impl Blocks {
             let right = self[after];
             (merged, size, tick) = (after, size + right.size, tick.max(right.tick));
             self.destroy(id);
-            is_in_bin = right.bin == TOP || bin_of(size) == usize::from(right.bin);
+            is_in_bin =
+                right.bin == TOP || bin_of(right.chunk.zone(), size) == usize::from(right.bin);
             if !is_in_bin {
                 self.remove_from_bin(after);
             }
@@ -298,16 +404,17 @@ impl Blocks {
         if !is_in_bin {
             self.put_in_bin(merged);
         }
+        merged
     }
 
     #[inline(always)]
     fn put_in_bin(&mut self, id: BlockId) {
-        let (size, after, chunk) = (self[id].size, self[id].after, self[id].chunk);
-        if after == NONE && chunk == self.top_chunk {
-            (self.top, self.at(id).bin) = (id, TOP);
+        let (size, zone) = (self[id].size, self[id].chunk.zone());
+        if self[id].after == self.top_walls[zone as usize] {
+            (self.tops[zone as usize], self.at(id).bin) = (id, TOP);
             return;
         }
-        let bin = bin_of(size);
+        let bin = bin_of(zone, size);
         let next = std::mem::replace(&mut self.heads[bin], id);
         self.at(next).previous = id;
         self.occupied[bin / 64] |= 1 << (bin % 64);
@@ -320,7 +427,7 @@ impl Blocks {
         let (previous, next, bin) = (self[id].previous, self[id].next, self[id].bin);
         self.at(id).bin = TAKEN;
         if bin == TOP {
-            self.top = NONE;
+            self.tops[self[id].chunk.zone() as usize] = NONE;
             return;
         }
         let bin = usize::from(bin) % BINS;
@@ -344,6 +451,12 @@ impl Blocks {
         id
     }
 
+    fn create_for(&mut self, span: Span) -> BlockId {
+        let id = self.create();
+        *self.at(id) = Block::new(span);
+        id
+    }
+
     #[cold]
     fn add_entry(&mut self) -> BlockId {
         let id = self
@@ -351,47 +464,47 @@ impl Blocks {
             .len()
             .try_into()
             .expect("an arena has fewer than 2^32 blocks");
-        self.entries.push(Block::EMPTY);
+        self.entries.push(Block::new(Span::default()));
         BlockId(id)
     }
 
-    #[inline]
-    fn destroy(&mut self, id: BlockId) {
-        let next = std::mem::replace(&mut self.unused, id);
-        let block = self.at(id);
-        (block.size, block.next) = (0, next);
+    /// Returns what the entry held.
+    #[inline(always)]
+    fn destroy(&mut self, id: BlockId) -> Block {
+        let old = self[id];
+        self.at(id).next = std::mem::replace(&mut self.unused, id);
+        old
     }
 
     /// Panics unless the links agree, and every free block is coalesced and in its bin. Returns the
     /// taken blocks.
     pub(super) fn validate(&self) -> Vec<Block> {
-        let in_use = || {
-            (0..)
-                .map(BlockId)
-                .zip(&self.entries)
-                .filter(|(_, block)| block.size > 0)
-        };
-        for (id, block) in in_use().filter(|(_, block)| block.after != NONE) {
-            let after = &self[block.after];
-            assert_eq!(
-                (after.before, after.offset, after.chunk),
-                (id, block.end(), block.chunk)
-            );
-            assert!(
-                block.bin == TAKEN || after.bin == TAKEN,
-                "free neighbours were not merged"
-            );
+        let (mut taken, mut free) = (Vec::new(), Vec::new());
+        for (start, &wall) in &self.starts {
+            assert!(!self.ends.contains_key(start), "stretches were not joined");
+            let mut id = wall;
+            while id == wall || self[id].size > 0 {
+                let (block, after) = (&self[id], &self[self[id].after]);
+                let expected = (id, block.span().end(), block.chunk);
+                assert_eq!((after.before, after.offset, after.chunk), expected);
+                assert!(
+                    !block.is_free() || !after.is_free(),
+                    "blocks were not merged"
+                );
+                match block.is_free() {
+                    true => free.push(id),
+                    false => taken.extend(Some(*block).filter(|_| id != wall)),
+                }
+                id = block.after;
+            }
+            assert_eq!(self.ends[&(self[id].chunk, self[id].offset)], id);
         }
-        let (taken, free): (Vec<_>, Vec<_>) = in_use().partition(|(_, block)| block.bin == TAKEN);
-        assert_eq!(
-            self.at_least(1).count(),
-            free.len(),
-            "a free block is in no bin"
-        );
-        assert!(
-            free.iter()
-                .all(|&(id, it)| id == self.top || usize::from(it.bin) == bin_of(it.size))
-        );
-        taken.into_iter().map(|(_, block)| *block).collect()
+        assert_eq!(self.starts.len(), self.ends.len());
+        assert_eq!(self.at_least(1).count(), free.len(), "a block is in no bin");
+        let is_filed = |it: &Block| usize::from(it.bin) == bin_of(it.chunk.zone(), it.size);
+        assert!((free.iter()).all(|id| self.tops.contains(id) || is_filed(&self[*id])));
+        let all = free.iter().map(|&id| &self[id]).chain(&taken);
+        assert_eq!(all.map(|it| it.size).sum::<usize>(), self.held);
+        taken
     }
 }

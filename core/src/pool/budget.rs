@@ -3,16 +3,13 @@
 //! A driver call runs with no lock held (R2). So a thread first sets aside a [`Grant`] for what it
 //! means to create, and reserved plus granted bytes never exceed the limit.
 
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use super::{Arena, Pool, Urgency};
+use super::{Arena, Pool, State, Urgency};
 use crate::sync::atomic::Ordering::Relaxed;
 
 /// How many other arenas an ordinary allocation looks at, so that its cost does not grow with them.
-const NEIGHBOURS: usize = 16;
-/// The pool grows by this fraction beyond the most ever used before it would rather move pages.
-const MARGIN: usize = 32;
+pub(super) const NEIGHBOURS: usize = 16;
 /// Memory pressure is checked each time that an arena has allocated this fraction of the budget.
 const PRESSURE_STEPS: usize = 32;
 
@@ -49,19 +46,12 @@ impl Pool {
     }
 
     /// How much more the limit allows.
-    pub(super) fn room(&self) -> usize {
-        let state = self.state.lock();
+    pub(super) fn room(&self, state: &State) -> usize {
         self.limit().saturating_sub(state.reserved + state.granted)
     }
 
-    /// Grants as much of `bytes` as fits under `ceiling`, or nothing if the least does not.
-    pub(super) fn grant(&self, bytes: RangeInclusive<usize>, ceiling: usize) -> Grant<'_> {
-        let mut state = self.state.lock();
-        let room = ceiling.saturating_sub(state.reserved + state.granted);
-        let bytes = match room < *bytes.start() {
-            true => 0,
-            false => room.min(*bytes.end()),
-        };
+    /// Sets aside some of the [`room`](Self::room). The result locks the pool when it is dropped.
+    pub(super) fn grant(&self, state: &mut State, bytes: usize) -> Grant<'_> {
         state.granted += bytes;
         Grant {
             pool: self,
@@ -70,30 +60,27 @@ impl Pool {
         }
     }
 
-    /// Notes that `used` bytes are in use. Returns how far the pool may grow before it should move
-    /// free pages instead.
-    pub(super) fn growth_ceiling(&self, used: usize) -> usize {
-        let mut state = self.state.lock();
-        state.peak_used = state.peak_used.max(used);
-        (state.peak_used + state.peak_used / MARGIN).min(self.limit())
-    }
-
     pub(crate) fn take_turn(&self) -> Option<Turn<'_>> {
         (!self.turn_taken.swap(true, Relaxed)).then(|| Turn(self))
     }
 
-    /// Picks other arenas for `asker` to take memory from, in rotation, and updates their figures.
+    /// Picks other arenas for `asker` to take memory from, and updates their figures. Those that asked
+    /// last come first, since free memory gathers there, and then the rest in turn.
     pub(super) fn survey(&self, asker: &Arena, urgency: Urgency) -> Survey {
         let count = match urgency {
             Urgency::Ordinary => NEIGHBOURS,
             Urgency::Shortage => usize::MAX,
         };
-        let mut state = self.state.lock();
-        let (arenas, cursor) = (&state.arenas, state.cursor);
+        let (id, mut state) = (asker.timeline().id(), self.state.lock());
+        state.askers.retain(|&it| it != id);
+        state.askers.truncate(NEIGHBOURS / 2);
+        let (arenas, askers, cursor) = (&state.arenas, &state.askers, state.cursor);
         let rotated = arenas.range(cursor + 1..).chain(arenas.range(..=cursor));
-        let others = rotated.filter(|(id, _)| **id != asker.timeline().id());
-        let neighbours: Vec<_> = others.take(count).map(|(_, it)| it.0.clone()).collect();
+        let rest = rotated.filter(|(it, _)| **it != id && !askers.contains(it));
+        let others = (askers.iter().filter_map(|it| arenas.get(it))).chain(rest.map(|it| it.1));
+        let neighbours: Vec<_> = others.take(count).map(|it| it.0.clone()).collect();
         state.cursor = neighbours.last().map_or(0, |last| last.timeline().id());
+        state.askers.push_front(id);
         drop(state);
 
         let figure = |arena: &Arena| (arena.timeline().id(), arena.state.lock().totals.used);
@@ -127,10 +114,6 @@ impl Pool {
 }
 
 impl Grant<'_> {
-    pub(super) fn bytes(&self) -> usize {
-        self.bytes
-    }
-
     pub(super) fn spend(&mut self, bytes: usize) {
         self.spent += bytes;
     }

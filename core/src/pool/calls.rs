@@ -5,9 +5,9 @@
 
 use super::Pool;
 use super::budget::Grant;
-use super::pages::{AddressRange, Hole, Mapping, Page};
-use super::segments::HeldSegment;
-use crate::backend::{self, Backend, RawMemory};
+use super::pages::{Claim, Page, Slot};
+use super::span::Span;
+use crate::backend::{self, Backend, RawMemory, Segment};
 use crate::device::Driver;
 use crate::probe::{Gauge, Subject};
 use crate::sync::Counted;
@@ -33,7 +33,6 @@ impl<'a> Calls<'a> {
         call: impl FnOnce(&dyn Backend, MemoryKind) -> DriverResult<R>,
     ) -> Result<R> {
         let kind = self.pool.kind;
-        self.pool.driver_calls.fetch_add(1, Relaxed);
         (self.driver).call(name, Subject::Memory(kind), |it| call(it, kind))
     }
 
@@ -45,14 +44,26 @@ impl<'a> Calls<'a> {
         self.call(name, |it, kind| call(it.pages().expect(CHECKED), kind))
     }
 
-    fn note_reserved(self, change: isize) {
-        (self.driver.device().probe()).note_gauge(Gauge::Reserved, self.pool.kind, change);
+    /// Counts a call that creates, maps, unmaps or releases a page or a segment.
+    fn counted(self) -> Self {
+        self.pool.driver_calls.fetch_add(1, Relaxed);
+        self
     }
 
-    fn note_release(self, result: Result<()>, bytes: usize) {
-        self.driver.device().log_if_failed(result);
-        self.pool.state.lock().reserved -= bytes;
-        self.note_reserved(-(bytes as isize));
+    /// Keeps the native context alive for a new range or segment (R5).
+    fn add_child(self) {
+        let child = self.driver.new_child();
+        self.pool.state.lock().children.push(child);
+    }
+
+    fn drop_child(self) {
+        // Its drop takes a lock that ranks below the pool's.
+        let child = self.pool.state.lock().children.pop();
+        drop(child);
+    }
+
+    fn note_reserved(self, change: isize) {
+        (self.driver.device().probe()).note_gauge(Gauge::Reserved, self.pool.kind, change);
     }
 
     /// What the driver says that it has left, for anybody.
@@ -64,25 +75,28 @@ impl<'a> Calls<'a> {
     }
 
     /// `size` is not zero.
-    pub(super) fn create_segment(self, size: usize, grant: &mut Grant<'_>) -> Result<HeldSegment> {
+    pub(super) fn create_segment(self, size: usize, mut grant: Grant<'_>) -> Result<Segment> {
         // SAFETY: the size is not zero.
-        let segment = self.call("create_segment", |it, kind| unsafe {
+        let segment = self.counted().call("create_segment", |it, kind| unsafe {
             it.segments().expect(CHECKED).create_segment(kind, size)
         })?;
         grant.spend(size);
         self.note_reserved(size as isize);
-        Ok(HeldSegment::new(segment, size))
+        self.add_child();
+        Ok(segment)
     }
 
-    /// Releases a segment, after its windows (R5). It left its arena only once its uses had completed.
-    pub(super) fn release_segment(self, held: HeldSegment) {
-        // SAFETY: the segment is idle, and is consumed with its list of windows.
-        (held.windows()).for_each(|it| unsafe { self.release_window(it) });
-        // SAFETY: the segment is idle, and has no window left.
-        let released = self.call("release_segment", |it, kind| unsafe {
-            (it.segments().expect(CHECKED)).release_segment(kind, held.segment)
+    /// # Safety
+    /// Its uses have completed, and it has no block or window left.
+    pub(super) unsafe fn release_segment(self, segment: Segment, size: usize) {
+        // SAFETY: as the caller promises.
+        let released = self.counted().call("release_segment", |it, kind| unsafe {
+            (it.segments().expect(CHECKED)).release_segment(kind, segment)
         });
-        self.note_release(released, held.size);
+        self.log_if_failed(released);
+        self.pool.state.lock().reserved -= size;
+        self.note_reserved(-(size as isize));
+        self.drop_child();
     }
 
     /// Creates a window on a block that the caller has taken.
@@ -100,7 +114,7 @@ impl<'a> Calls<'a> {
         let released = self.call("release_window", |it, _| unsafe {
             it.windows().expect(CHECKED).release_window(window)
         });
-        self.driver.device().log_if_failed(released);
+        self.log_if_failed(released);
     }
 
     /// `len` is a whole number of pages, and not zero.
@@ -109,83 +123,93 @@ impl<'a> Calls<'a> {
         self.on_pages("reserve_range", |it, kind| unsafe {
             it.reserve_range(kind, len)
         })
+        .inspect(|_| self.add_child())
     }
 
-    /// Releases a range that its arena has given up, which it does only with nothing mapped there.
-    pub(super) fn release_range(self, range: AddressRange) {
+    /// Releases a range that the pool has given up, which it does only with nothing mapped there.
+    pub(super) fn release_range(self, range: Span) {
         // SAFETY: nothing is mapped in the range.
         let released = self.on_pages("release_range", |it, kind| unsafe {
-            it.release_range(kind, range.address, range.len)
+            it.release_range(kind, range.offset, range.size)
         });
-        self.driver.device().log_if_failed(released);
+        self.log_if_failed(released);
+        self.drop_child();
     }
 
-    pub(super) fn create_page(self, size: usize, grant: &mut Grant<'_>) -> Result<Counted<Page>> {
+    /// Creates a page, and maps it.
+    ///
+    /// # Safety
+    /// As for [`map`](Self::map).
+    pub(super) unsafe fn map_new(self, at: Span, grant: &mut Grant<'_>) -> Result<Counted<Page>> {
         // SAFETY: the call takes no handle.
-        let raw = self.on_pages("create_page", |it, kind| unsafe {
-            it.create_page(kind, size)
+        let raw = (self.counted()).on_pages("create_page", |it, kind| unsafe {
+            it.create_page(kind, at.size)
         })?;
-        grant.spend(size);
-        self.note_reserved(size as isize);
-        Ok(Page::new(raw))
+        self.note_reserved(at.size as isize);
+        let page = Page::new(raw, at.size);
+        // SAFETY: as the caller promises.
+        if let Err(error) = unsafe { self.map(at.offset, &page) } {
+            self.release_if_last(page);
+            return Err(error);
+        }
+        grant.spend(at.size);
+        Ok(page)
     }
 
-    /// Maps the page that each hole has been given. A hole loses its page if that fails.
-    pub(super) fn map(self, holes: &mut [Hole], page_size: usize) -> Result<()> {
-        let mut result = Ok(());
-        for hole in holes {
-            let Some(page) = hole.page.take() else {
-                continue;
-            };
-            let mapped = match &hole.mapping {
-                Mapping::To(old) if Counted::ptr_eq(old, &page) => Ok(()),
-                _ => self.unmap(hole, page_size).and_then(|()| {
-                    // SAFETY: the reference keeps the page, and the hole is vacant and this thread's.
-                    self.on_pages("map_page", |it, kind| unsafe {
-                        it.map_page(kind, hole.address, page_size, page.raw)
-                    })
-                }),
-            };
-            match mapped {
-                Ok(()) => hole.page = Some(page),
-                Err(_) => self.discard_page(page, page_size),
+    /// # Safety
+    /// The addresses are vacant, and this thread has claimed them.
+    pub(super) unsafe fn map(self, address: usize, page: &Page) -> Result<()> {
+        // SAFETY: as the caller promises, and its reference keeps the page.
+        self.counted().on_pages("map_page", |it, kind| unsafe {
+            it.map_page(kind, address, page.size, page.raw)
+        })
+    }
+
+    /// Removes claimed mappings, which no work uses, and returns the first error.
+    pub(super) fn unmap_all(self, claim: &mut Claim, spans: &[Span]) -> Result<()> {
+        let mut outcome = Ok(());
+        for span in spans {
+            if let Some(Slot::Backed(page) | Slot::Stale(page, _)) = claim.slots.remove(&span.offset)
+                // SAFETY: a slot is listed for unmapping only once its last use has completed.
+                && let Err(error) = unsafe { self.unmap(span.offset, page) }
+            {
+                claim.slots.insert(span.offset, Slot::Lost(span.size));
+                outcome = outcome.and(Err(error));
             }
-            result = result.and(mapped);
         }
-        result
+        outcome
     }
 
-    /// Removes a hole's old mapping. If the driver fails, that address is never used again.
-    pub(super) fn unmap(self, hole: &mut Hole, page_size: usize) -> Result<()> {
-        if let Mapping::To(old) = std::mem::replace(&mut hole.mapping, Mapping::Busy) {
-            // SAFETY: a mapped slot is opened as a hole only once its last use has completed.
-            let unmapped = self.on_pages("unmap_page", |it, kind| unsafe {
-                it.unmap_page(kind, hole.address, page_size)
-            });
-            self.drop_page(old, page_size);
-            unmapped?;
-        }
-        hole.mapping = Mapping::Vacant;
-        Ok(())
+    pub(super) fn log_if_failed(self, result: Result<()>) {
+        self.driver.device().log_if_failed(result);
     }
 
-    /// Gives up a page that backs no slot. Work may be pending through its old mappings, so the
-    /// reaper removes those, and the last to go releases the page.
-    pub(super) fn discard_page(self, page: Counted<Page>, page_size: usize) {
-        page.awaits_release.store(true, Relaxed);
-        self.drop_page(page, page_size);
-        self.pool.ask_for_unmapping();
-        self.driver.device().bells().reaper.ring();
+    /// Removes a mapping, and releases its page if that was the last.
+    ///
+    /// # Safety
+    /// This thread has claimed the mapping, and no work is pending through it.
+    unsafe fn unmap(self, address: usize, page: Counted<Page>) -> Result<()> {
+        let size = page.size;
+        // SAFETY: as the caller promises.
+        let unmapped = self.counted().on_pages("unmap_page", |it, kind| unsafe {
+            it.unmap_page(kind, address, size)
+        });
+        if self.release_if_last(page) {
+            self.pool.state.lock().reserved -= size;
+        }
+        unmapped
     }
 
-    /// Drops one reference to a page, and releases the page if that was the last.
-    fn drop_page(self, page: Counted<Page>, page_size: usize) {
-        if let Some(Page { raw, .. }) = Counted::into_inner(page) {
-            // SAFETY: each mapping held a reference, so the page is mapped nowhere.
-            let released = self.on_pages("release_page", |it, kind| unsafe {
-                it.release_page(kind, raw)
-            });
-            self.note_release(released, page_size);
-        }
+    fn release_if_last(self, page: Counted<Page>) -> bool {
+        let Some(Page { raw, size }) = Counted::into_inner(page) else {
+            return false;
+        };
+        // SAFETY: each mapping held a reference, so the page is mapped nowhere.
+        let released = self.counted().on_pages("release_page", |it, kind| unsafe {
+            it.release_page(kind, raw)
+        });
+        self.log_if_failed(released);
+        self.note_reserved(-(size as isize));
+        true
     }
 }

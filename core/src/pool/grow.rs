@@ -5,10 +5,11 @@
 //!
 //! It runs on the allocating thread. It locks one arena at a time, and calls the driver with none locked.
 
-use super::arena::Backing;
+use super::arena::State;
 use super::blocks::BlockId;
 use super::calls::Calls;
 use super::segments::HeldSegment;
+use super::span::{Chunk, Span, Zone};
 use super::{Allocation, Arena, Request, grow_pages};
 use crate::backend::{RawMemory, Scheme};
 use crate::timeline::{QueueHandle, Tick};
@@ -16,7 +17,7 @@ use crate::types::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Urgency {
-    /// Look at a few other arenas, and make no queue wait for another.
+    /// Look at a few other arenas, make no queue wait for another, and spend few driver calls.
     Ordinary,
     /// The ordinary attempt has failed: take whatever can be had without a host wait.
     Shortage,
@@ -47,10 +48,61 @@ impl Arena {
         request: Request,
         urgency: Urgency,
     ) -> Result<Attempt> {
-        match self.pool().info.scheme {
-            Scheme::Pages(page_size) => grow_pages::grow(self, queue, request, urgency, page_size),
-            Scheme::Segments => self.add_segment(self.calls(queue), request, urgency),
+        let attempt = self.find_memory(queue, request, urgency);
+        if queue.has_private_memory() {
+            // All that it keeps counts as its graph's.
+            self.spare_finished();
         }
+        if !matches!(attempt, Ok(Attempt::Got(_))) {
+            // The reaper watches this count. No drop will tell it of the free memory that is left here.
+            self.state.lock().totals.allocations += 1;
+            queue.device().bells().reaper.ring();
+        }
+        attempt
+    }
+
+    /// Tries one finished block from elsewhere, then all of them together, and then the driver.
+    fn find_memory(
+        &self,
+        queue: &QueueHandle,
+        request: Request,
+        urgency: Urgency,
+    ) -> Result<Attempt> {
+        if let Some(allocation) = self.take_spare(request) {
+            return Ok(Attempt::Got(allocation));
+        }
+        let mut survey = self.pool().survey(self, urgency);
+        survey.neighbours.retain(|it| !it.keeps_its_segments());
+        survey.neighbours.iter().try_for_each(|it| it.refresh(1))?;
+        if let Some(allocation) = self.take_from(&survey.neighbours, request) {
+            return Ok(Attempt::Got(allocation));
+        }
+        match self.pool().info.scheme {
+            Scheme::Pages(_) => grow_pages::grow(self, queue, request, urgency, &survey),
+            Scheme::Segments => {
+                let gathered = self.pool().gather(&survey.neighbours);
+                let found = self.take_among(&mut self.state.lock(), gathered, request, urgency);
+                let create = || self.add_segment(self.calls(queue), request, urgency);
+                found.map_or_else(create, |it| Ok(Attempt::Got(it)))
+            }
+        }
+    }
+
+    /// Takes in finished memory, and allocates if a free block fits then.
+    pub(super) fn take_among(
+        &self,
+        state: &mut State,
+        gathered: Vec<Span>,
+        request: Request,
+        urgency: Urgency,
+    ) -> Option<Allocation> {
+        let pool = self.pool().state.lock();
+        (gathered.into_iter()).for_each(|span| _ = state.accept(&pool, span, Tick::NONE));
+        drop(pool);
+        let any = |it: &State| it.blocks.at_least(request.size).next();
+        let id = (state.find_block(self, request))
+            .or_else(|| any(state).filter(|_| urgency == Urgency::Shortage))?;
+        Some(state.allocate_from(self, id, request))
     }
 
     pub(super) fn calls<'a>(&'a self, queue: &'a QueueHandle) -> Calls<'a> {
@@ -62,65 +114,49 @@ impl Arena {
         self.calls(queue).available_bytes()
     }
 
-    /// Takes a free segment that the pool has elsewhere, or else creates one.
     fn add_segment(&self, calls: Calls<'_>, request: Request, urgency: Urgency) -> Result<Attempt> {
-        let pool = self.pool();
-        let largest = match urgency {
-            Urgency::Ordinary => pool.sizing.largest_to_take_over(request.size),
-            Urgency::Shortage => pool.sizing.largest_to_split(request.size),
-        };
-        let survey = pool.survey(self, urgency);
-        let mut held = pool.take_spare(request.size..=largest);
-        for neighbour in &survey.neighbours {
-            // Under a framework, other devices may be using a free segment unseen.
-            if held.is_none() && !neighbour.timeline().is_keyed() {
-                neighbour.refresh(1)?;
-                held = neighbour.give_segment(request.size, largest);
-            }
-        }
-        let held = match held {
-            Some(held) => held,
-            None => {
-                let wanted = self.new_segment_size(request, urgency);
-                let mut grant = pool.grant(request.size..=wanted, pool.limit());
-                let size = grant.bytes() & !(pool.info.alignment - 1);
-                if size == 0 {
-                    return Ok(Attempt::OverBudget);
-                }
-                match calls.create_segment(size, &mut grant) {
-                    Ok(held) => held,
-                    Err(error) => return Attempt::failed(error),
-                }
-            }
-        };
-        let mut state = self.state.lock();
-        let (segments, blocks) = state.segments();
-        let whole = segments.add(blocks, held);
-        let block = blocks.take(whole, request.size);
-        Ok(Attempt::Got(state.make_allocation(self, block, request)))
-    }
-
-    fn new_segment_size(&self, request: Request, urgency: Urgency) -> usize {
-        if urgency == Urgency::Shortage {
+        let free = self.state.lock().free_bytes();
+        let (pool, mut shared) = (self.pool(), self.pool().state.lock());
+        let wanted = match urgency {
+            Urgency::Ordinary => pool.sizing.new_segment(request.size, shared.reserved, free),
             // The driver may have less than the budget, so ask for no more than is needed.
-            return request.size;
+            Urgency::Shortage => request.size,
+        };
+        let size = wanted.min(pool.room(&shared)) & !(pool.info.alignment - 1);
+        if size < request.size {
+            return Ok(Attempt::OverBudget);
         }
-        let state = self.state.lock();
-        let free = state.held() - state.totals.used;
-        (self.pool().sizing).new_segment(request.size, state.held(), free)
+        let grant = pool.grant(&mut shared, size);
+        drop(shared);
+        let segment = match calls.create_segment(size, grant) {
+            Ok(segment) => segment,
+            Err(error) => return Attempt::failed(error),
+        };
+
+        let (mut state, mut shared) = (self.state.lock(), pool.state.lock());
+        let age = shared.segments_made;
+        shared.segments_made += 1;
+        let vacant = shared.segments.iter().position(Option::is_none);
+        let number = vacant.unwrap_or_else(|| {
+            shared.segments.push(None);
+            shared.segments.len() - 1
+        });
+        shared.segments[number] = Some(HeldSegment { segment, size, age });
+        let (chunk, offset) = (Chunk::new(Zone::Main, number), 0);
+        let id = state.accept(
+            &shared,
+            Span {
+                chunk,
+                offset,
+                size,
+            },
+            Tick::NONE,
+        );
+        Ok(Attempt::Got(state.allocate_from(self, id, request)))
     }
 
-    /// Gives up the smallest idle segment of at least `least` bytes, if it has at most `most`.
-    fn give_segment(&self, least: usize, most: usize) -> Option<HeldSegment> {
-        let mut state = self.state.lock();
-        let (segments, blocks) = state.segments();
-        let completed = self.timeline().completed();
-        let id = *segments.idle(blocks, least, completed).first()?;
-        (blocks[id].size <= most).then(|| segments.remove(blocks, id))
-    }
-
-    /// Allocates from any free block here that has memory behind it, for `asker`, which may be another
-    /// queue's arena. The buffer inherits the block's last use, so its first use waits for that.
+    /// Allocates from any free block here for `asker`, which may be another queue's arena. The buffer
+    /// inherits the block's last use, so its first use waits for that.
     pub(crate) fn allocate_for(&self, asker: &Self, request: Request) -> Option<Allocation> {
         let until = if std::ptr::eq(self, asker) {
             Tick::ANY
@@ -133,51 +169,38 @@ impl Arena {
         // The reaper may be ending this arena.
         state.child.as_ref()?;
         state.wake_segments();
-        let is_backed = |&id: &BlockId| match &state.backing {
-            Backing::Pages(space) => space.is_backed(state.blocks[id].offset, request.size),
-            Backing::Segments(_) => true,
-        };
-        let id = (state.blocks.at_least(request.size))
-            .filter(|&id| state.blocks[id].tick <= until)
-            .find(is_backed)?;
-        let block = state.blocks.take(id, request.size);
-        Some(state.make_allocation(self, block, request))
+        let id =
+            (state.blocks.at_least(request.size)).find(|&id| state.blocks[id].tick <= until)?;
+        Some(state.allocate_from(self, id, request))
     }
 
     /// Replaces the segment in a new buffer's region with a window on its block. The buffer may be
     /// from another arena.
     #[inline(never)]
-    pub(super) fn attach_window(&self, queue: &QueueHandle, new: Allocation) -> Result<Allocation> {
-        // Held, because that arena could end as soon as the buffer has been retired.
-        let home = || self.pool().arena_of(new.home()).expect("it has a buffer");
-        let other = (!std::ptr::eq(new.arena(), self)).then(home);
-        let arena = other.as_deref().unwrap_or(self);
-        let mut node = new.into_node();
-        match arena.window_on(self.calls(queue), node.block) {
-            Ok(window) => {
-                (node.region.memory, node.region.offset) = (window, 0);
-                Ok(Allocation::new(node))
-            }
-            Err(error) => {
-                // Not through the inbox, from which it could be given out again with no window.
-                arena.retire_now(node);
-                self.device().bells().reaper.ring();
-                Err(error)
-            }
-        }
+    pub(super) fn attach_window(
+        &self,
+        queue: &QueueHandle,
+        mut new: Allocation,
+    ) -> Result<Allocation> {
+        let window = new.arena().window_on(self.calls(queue), new.block())?;
+        new.set_window(window);
+        Ok(new)
     }
 
     fn window_on(&self, calls: Calls<'_>, id: BlockId) -> Result<RawMemory> {
         let mut state = self.state.lock();
         let (segments, blocks) = state.segments();
-        let block = blocks[id];
-        if let Some(window) = segments.reuse_window(&block, block.size) {
+        let span = blocks[id].span();
+        if let Some(window) = segments.reuse_window(span) {
             return Ok(window);
         }
-        let segment = segments.region(&block).memory;
+        let segment = segments.get(span.chunk).segment.memory;
         drop(state);
-        let window = calls.create_window(segment, block.offset, block.size)?;
-        self.state.lock().segments().0.add_window(&block, window);
+        let window = calls.create_window(segment, span.offset, span.size)?;
+        let completed = self.timeline().completed();
+        let evicted = (self.state.lock().segments().0).add_window(span, window, completed);
+        // SAFETY: they are idle and in no list. The taken block keeps their segment meanwhile (R5).
+        (evicted.into_iter()).for_each(|it| unsafe { calls.release_window(it) });
         Ok(window)
     }
 }

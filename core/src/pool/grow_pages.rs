@@ -1,32 +1,24 @@
-//! Growing an arena that is built on virtual memory, with no host wait.
-//!
-//! The block is placed first, by address alone. Its *holes* are the page-sized slots of those
-//! addresses that have no physical page. Each gets a new page, or a free one that is moved there by
-//! mapping it a second time.
-//!
-//! A move costs driver time, and a new page costs memory. So the pool creates pages while it is within
-//! a small margin of the most that was ever in use, and beyond that moves free ones first. A warm
-//! program that packs well therefore moves nothing.
+//! Growing an arena that is built on virtual memory, with no host wait: it gathers the pool's finished
+//! memory, makes a [`Plan`], and carries that out.
 //!
 //! It runs on the allocating thread. It locks one arena at a time, and calls the driver with none locked.
 
-use std::sync::Arc;
-
+use super::budget::{Grant, Survey};
 use super::calls::Calls;
-use super::pages::Hole;
+use super::pages::{Claim, Slot};
+use super::plan::{Failure, Fill, Plan, Planner};
+use super::share::remove;
+use super::span::Span;
 use super::{Arena, Attempt, Request, Urgency};
 use crate::sys::addresses_are_limited;
-use crate::timeline::{Points, QueueHandle, Tick};
+use crate::timeline::{Points, QueueHandle, Tick, add_point};
 use crate::types::Result;
 
-/// Outside a shortage another arena keeps this many pages, so that queues with small needs do not
-/// pass one page back and forth.
-const NEIGHBOUR_KEEPS: usize = 4;
 /// The most addresses that are reserved ahead of need.
 const LARGEST_RANGE: usize = 1 << 40;
 /// The fewest pages of addresses that are reserved at once, while the driver grants that.
 const SMALLEST_RANGE: usize = 16;
-/// Outside a shortage, this many pages are created without asking the driver what it has left.
+/// Outside a shortage, a request of this many of the smallest pages does not ask the driver what it has.
 const FEW_PAGES: usize = 8;
 
 /// One attempt, for the arena of `queue`.
@@ -36,7 +28,18 @@ struct Growth<'a> {
     calls: Calls<'a>,
     request: Request,
     urgency: Urgency,
-    page_size: usize,
+    survey: &'a Survey,
+}
+
+/// A plan whose memory has left the arena, and whose addresses are claimed.
+struct Work {
+    buffer: Span,
+    unmaps: Vec<Span>,
+    /// Each with the last use of its page.
+    fills: Vec<(Fill, Tick)>,
+    /// The free memory that the arena gets at the end, with its last use.
+    gains: Vec<(Span, Tick)>,
+    claim: Claim,
 }
 
 pub(super) fn grow(
@@ -44,8 +47,11 @@ pub(super) fn grow(
     queue: &QueueHandle,
     request: Request,
     urgency: Urgency,
-    page_size: usize,
+    survey: &Survey,
 ) -> Result<Attempt> {
+    if survey.used.saturating_add(request.size) > arena.pool().limit() {
+        return Ok(Attempt::OverBudget);
+    }
     let calls = arena.calls(queue);
     let growth = Growth {
         arena,
@@ -53,74 +59,75 @@ pub(super) fn grow(
         calls,
         request,
         urgency,
-        page_size,
+        survey,
     };
-    let mut placed = loop {
-        let mut state = arena.state.lock();
-        let (space, blocks) = state.pages();
-        let (addresses, is_frugal) = (space.reserved_len(), urgency == Urgency::Shortage);
-        if let Some(placed) = space.place(blocks, request.size, queue.completed(), is_frugal) {
-            state.growing += 1;
-            break placed;
-        }
-        drop(state);
-        if let Err(error) = growth.reserve_addresses(addresses) {
-            return Attempt::failed(error);
-        }
-    };
-
-    let mut failure = Ok(Attempt::OverBudget);
-    if !placed.holes.is_empty() {
-        let found = growth.find_pages(&mut placed.holes, &mut placed.tick);
-        // What was found is mapped even after an error, and becomes free memory here.
-        failure = calls.map(&mut placed.holes, page_size).and(found);
+    let attempt = growth.run().or_else(Attempt::failed);
+    if !matches!(attempt, Ok(Attempt::Got(_))) && addresses_are_limited() {
+        arena.pool().release_empty_ranges(calls);
     }
-
-    let mut state = arena.state.lock();
-    state.growing -= 1;
-    state.last_free_use = state.last_free_use.max(placed.tick);
-    if placed.holes.iter().any(Hole::delays_a_release) {
-        // If the reaper came while the hole was open, it passed over this mapping.
-        arena.pool().ask_for_unmapping();
-    }
-    let (space, blocks) = state.pages();
-    if space.close_holes(placed.holes, placed.tick) {
-        let block = blocks.shrink(placed.block, request.size, placed.tick);
-        return Ok(Attempt::Got(state.make_allocation(arena, block, request)));
-    }
-    blocks.free(placed.block, placed.tick);
-    // The reaper watches this count. No drop will tell it of the free pages that this leaves.
-    state.totals.allocations += 1;
-    drop(state);
-    arena.release_scarce_addresses(calls);
-    queue.device().bells().reaper.ring();
-    failure.or_else(Attempt::failed)
-}
-
-fn lacking(holes: &[Hole]) -> usize {
-    holes.iter().filter(|hole| hole.page.is_none()).count()
-}
-
-/// How many pages of an arena lie wholly within free blocks, and have no use later than `until`.
-fn free_pages(arena: &Arena, until: Tick) -> usize {
-    let mut state = arena.state.lock();
-    let (space, blocks) = state.pages();
-    space.free_pages(blocks, until)
+    attempt
 }
 
 impl Growth<'_> {
-    /// Adds a range of addresses to an arena that `has` this many.
-    ///
-    /// Addresses are plentiful, but not endless, so each further queue starts with fewer. Under
-    /// `ulimit -v` the rest of the process needs them too, and a range is sized by its request.
-    fn reserve_addresses(&self, has: usize) -> Result<()> {
-        let (pool, page) = (self.arena.pool(), self.page_size);
+    fn run(&self) -> Result<Attempt> {
+        let (arena, pool, request) = (self.arena, self.arena.pool(), self.request);
+        let is_shortage = self.urgency == Urgency::Shortage;
+        // A request that cannot fit must not take all that the device has left, even briefly.
+        let available = match is_shortage || request.size > FEW_PAGES * pool.unit() {
+            true => self.calls.available_bytes()?,
+            false => None,
+        };
+        let mut may_wait = is_shortage && self.queue.can_wait_for_others();
+        loop {
+            let gathered = pool.gather(&self.survey.neighbours);
+            let mut state = arena.state.lock();
+            if let Some(allocation) = arena.take_among(&mut state, gathered, request, self.urgency)
+            {
+                return Ok(Attempt::Got(allocation));
+            }
+            let mut shared = pool.state.lock();
+            shared.peak_used = shared.peak_used.max(self.survey.used + request.size);
+            if let Some(available) = available {
+                shared.space.reach = Some(shared.reserved.saturating_add(available));
+            }
+            let allowed = pool.room(&shared);
+            let room = allowed.min(available.unwrap_or(usize::MAX));
+            let failure =
+                match Planner::new(arena, (&state, &shared), request, self.urgency, room).plan() {
+                    Ok(plan) => {
+                        let grant = pool.grant(&mut shared, plan.created);
+                        let work = Work::begin(plan, &mut state, &mut shared);
+                        drop((shared, state));
+                        return self.carry_out(work, grant);
+                    }
+                    Err(failure) => failure,
+                };
+            drop((shared, state));
+            match failure {
+                Failure::NoAddresses => self.reserve_addresses()?,
+                Failure::Lacking(bytes)
+                    if std::mem::take(&mut may_wait) && self.take_busy_pages(bytes)? => {}
+                Failure::Lacking(_) if is_shortage && room < allowed => {
+                    return Ok(Attempt::DriverRefused);
+                }
+                Failure::Lacking(_) => return Ok(Attempt::OverBudget),
+            }
+        }
+    }
+
+    /// Adds a range of addresses. They are plentiful, but under `ulimit -v` the rest of the process needs
+    /// them too, and a range is sized by its request.
+    fn reserve_addresses(&self) -> Result<()> {
+        let (pool, page) = (self.arena.pool(), self.arena.pool().unit());
         let least = self.request.size.next_multiple_of(page);
         // With room to grow, or each larger request would need a range of its own.
         let modest = least.saturating_mul(2).max(SMALLEST_RANGE * page);
-        let arenas = pool.state.lock().arenas.len();
-        let share = pool.budget.saturating_mul(4).min(LARGEST_RANGE) / arenas;
-        let ample = share.max(has).max(least).next_multiple_of(page);
+        let ample = pool
+            .budget
+            .saturating_mul(4)
+            .min(LARGEST_RANGE)
+            .max(least)
+            .next_multiple_of(page);
         let mut len = match addresses_are_limited() {
             true => ample.min(modest),
             false => ample,
@@ -128,9 +135,7 @@ impl Growth<'_> {
         loop {
             match self.calls.reserve_range(len) {
                 Ok(address) => {
-                    let mut state = self.arena.state.lock();
-                    let (space, blocks) = state.pages();
-                    space.add_range(blocks, address, len);
+                    (pool.state.lock().space).add_range(self.request.zone, address, len);
                     return Ok(());
                 }
                 Err(error) if len > least && error.is_driver_shortage() => {
@@ -141,123 +146,127 @@ impl Growth<'_> {
         }
     }
 
-    /// Gives as many holes a page as it can, cheapest source first, and raises `tick` to follow those
-    /// pages' last uses. Returns what the attempt comes to if some are left without.
-    fn find_pages(&self, holes: &mut [Hole], tick: &mut Tick) -> Result<Attempt> {
-        let (pool, size) = (self.arena.pool(), self.request.size);
-        let is_shortage = self.urgency == Urgency::Shortage;
-        let survey = pool.survey(self.arena, self.urgency);
-        if survey.used.saturating_add(size) > pool.limit() {
-            return Ok(Attempt::OverBudget);
-        }
-        if is_shortage || holes.len() > FEW_PAGES {
-            // A request that cannot fit must not take all that the device has left, even briefly.
-            let available = self.calls.available_bytes()?.unwrap_or(usize::MAX);
-            let to_move = holes.len().saturating_sub(available / self.page_size);
-            if to_move > 0 && self.movable_pages(&survey.neighbours) < to_move {
-                return Ok(match available < pool.room() {
-                    true => Attempt::DriverRefused,
-                    false => Attempt::OverBudget,
-                });
+    /// Takes this many bytes of free pages on which other queues have pending work, and makes this queue
+    /// wait for that on the device. If there are too few it takes none: that would only renew their uses,
+    /// and two starved queues could do so for ever.
+    fn take_busy_pages(&self, bytes: usize) -> Result<bool> {
+        let (mut points, mut found) = (Points::new(), 0);
+        for other in &self.survey.neighbours {
+            let until = other.timeline().newest_waitable();
+            for ((span, _), tick) in
+                other.free_pages(&other.state.lock(), until, bytes.saturating_sub(found))
+            {
+                add_point(&mut points, other.timeline(), tick);
+                found += span.size;
             }
         }
-        let move_idle_pages = |holes: &mut [Hole], keep: usize| {
-            for neighbour in &survey.neighbours {
-                if lacking(holes) > 0 {
-                    self.move_pages(neighbour, holes, keep, neighbour.timeline().completed());
-                }
+        if found < bytes {
+            return Ok(false);
+        }
+        let (tick, mut taken) = (self.queue.tick_after(&points)?, Vec::<Span>::new());
+        for (timeline, until) in points.iter() {
+            let Some(other) = self.arena.pool().arena_of(timeline) else {
+                continue;
+            };
+            let mut state = other.state.lock();
+            let wanted = bytes.saturating_sub(taken.iter().map(|it| it.size).sum());
+            let parts = other
+                .free_pages(&state, *until, wanted)
+                .into_iter()
+                .map(|it| it.0);
+            taken.extend(remove(&mut state.blocks, parts.collect()));
+        }
+        let (mut state, shared) = (self.arena.state.lock(), self.arena.pool().state.lock());
+        taken
+            .into_iter()
+            .for_each(|it| _ = state.accept(&shared, it, tick));
+        Ok(true)
+    }
+
+    fn carry_out(&self, mut work: Work, mut grant: Grant<'_>) -> Result<Attempt> {
+        let mut outcome = self.calls.unmap_all(&mut work.claim, &work.unmaps);
+        for (fill, tick) in work.fills {
+            if outcome.is_ok() {
+                outcome = self.map(&fill, tick, &mut work.claim, &mut grant);
             }
+            // After an error, what has been mapped becomes free memory, and the other pages stay put.
+            let place = outcome
+                .as_ref()
+                .map_or(fill.from.map(|it| it.0), |()| Some(fill.to));
+            work.gains.extend(place.map(|it| (it, tick)));
+        }
+        drop(grant);
+
+        let (mut state, mut shared) = (self.arena.state.lock(), self.arena.pool().state.lock());
+        shared.space.end_claim(work.claim);
+        // The buffer's parts come last, and the block that the very last one joins has them all.
+        let buffer = work.buffer;
+        work.gains.sort_by_key(|(it, _)| it.overlaps(buffer));
+        let joined = work
+            .gains
+            .into_iter()
+            .map(|(span, tick)| state.accept(&shared, span, tick));
+        let id = joined.reduce(|_, last| last);
+        outcome?;
+        let block =
+            (state.blocks).take_at(id.expect("a buffer has bytes"), buffer.offset, buffer.size);
+        Ok(Attempt::Got(state.make_allocation(
+            self.arena,
+            block,
+            self.request,
+        )))
+    }
+
+    /// Gives claimed addresses their page, whose last use is `tick`.
+    fn map(&self, fill: &Fill, tick: Tick, claim: &mut Claim, grant: &mut Grant<'_>) -> Result<()> {
+        let to = fill.to.offset;
+        let Some((from, _)) = fill.from else {
+            // SAFETY: the addresses are claimed, and their stale mappings have been removed.
+            let page = unsafe { self.calls.map_new(fill.to, grant) }?;
+            claim.slots.insert(to, Slot::Backed(page));
+            return Ok(());
         };
-
-        // Only the pages that the holes still map, which cost no driver call to take back.
-        move_idle_pages(holes, usize::MAX);
-        let mut created = self.create_pages(holes, pool.growth_ceiling(survey.used + size));
-        if lacking(holes) > 0 {
-            let until = self.own_movable_until(self.urgency);
-            *tick = self.move_pages(self.arena, holes, 0, until).max(*tick);
-        }
-        if lacking(holes) > 0 {
-            survey.neighbours.iter().try_for_each(|it| it.refresh(1))?;
-            move_idle_pages(holes, NEIGHBOUR_KEEPS);
-        }
-        if created.is_ok() {
-            created = self.create_pages(holes, pool.limit());
-        }
-        move_idle_pages(holes, 0);
-        if is_shortage && lacking(holes) > 0 && self.queue.can_wait_for_others() {
-            *tick = self.move_busy_pages(&survey.neighbours, holes)?.max(*tick);
-        }
-        created.map(|()| Attempt::OverBudget)
-    }
-
-    /// How many free pages a shortage could move here.
-    fn movable_pages(&self, neighbours: &[Arc<Arena>]) -> usize {
-        let spare = |it: &Arc<Arena>| match self.queue.can_wait_for_others() {
-            true => free_pages(it, it.timeline().newest_waitable()),
-            false => free_pages(it, it.timeline().completed()),
+        let Slot::Backed(page) = &claim.slots[&from.offset] else {
+            unreachable!("a free page backs its slot")
         };
-        let own = free_pages(self.arena, self.own_movable_until(Urgency::Shortage));
-        own + neighbours.iter().map(spare).sum::<usize>()
-    }
-
-    /// The latest use that a free page of this arena may have and still be moved within it.
-    ///
-    /// A move leaves the old mapping until that use has completed, which on a keyed timeline may be
-    /// never. Once such mappings are many, the pool grows instead.
-    fn own_movable_until(&self, urgency: Urgency) -> Tick {
-        let completed = self.queue.completed();
-        // A queue with private memory cannot wait for the device, and its moves are few.
-        let is_last_hope = urgency == Urgency::Shortage && self.queue.has_private_memory();
-        if !self.queue.is_keyed() || is_last_hope {
-            return Tick::ANY;
+        let page = page.clone();
+        // A slot that is still there maps this very page.
+        if !claim.slots.contains_key(&to) {
+            // SAFETY: as above.
+            unsafe { self.calls.map(to, &page) }?;
         }
-        match self.arena.state.lock().pages().0.has_many_stale(completed) {
-            true => completed,
-            false => Tick::ANY,
-        }
-    }
-
-    /// Gives the holes free pages of `from` that have no use later than `until`, and leaves it at
-    /// least `keep`. Returns the latest use of those that it gave.
-    fn move_pages(&self, from: &Arena, holes: &mut [Hole], keep: usize, until: Tick) -> Tick {
-        let mut state = from.state.lock();
-        let most = (state.held() / self.page_size).saturating_sub(keep);
-        let (space, blocks) = state.pages();
-        if self.urgency == Urgency::Shortage {
-            space.free.expire();
-        }
-        space.give_pages(blocks, holes, most, until)
-    }
-
-    /// Moves free pages on which other queues have pending work, and makes this queue wait for that
-    /// on the device. Returns a tick here that follows it.
-    fn move_busy_pages(&self, neighbours: &[Arc<Arena>], holes: &mut [Hole]) -> Result<Tick> {
-        let spare = |it: &Arc<Arena>| free_pages(it, it.timeline().newest_waitable());
-        // Taking too few would only renew their uses, and two starved queues could do so for ever.
-        if neighbours.iter().map(spare).sum::<usize>() < lacking(holes) {
-            return Ok(Tick::NONE);
-        }
-        let lacked: Vec<_> = holes.iter().map(|hole| hole.page.is_none()).collect();
-        let take = |it: &Arc<Arena>| {
-            let latest = self.move_pages(it, holes, 0, it.timeline().newest_waitable());
-            (!it.timeline().has_completed(latest)).then(|| (it.timeline().clone(), latest))
-        };
-        let points: Points = neighbours.iter().filter_map(take).collect();
-        self.queue.tick_after(&points).inspect_err(|_| {
-            // Nothing orders this queue after those pages' uses, so it must not have them.
-            let moved = holes.iter_mut().zip(lacked).filter(|(_, lacked)| *lacked);
-            (moved.filter_map(|(hole, _)| hole.page.take()))
-                .for_each(|page| self.calls.discard_page(page, self.page_size));
-        })
-    }
-
-    /// Creates pages for the holes that lack one, while the pool stays within `ceiling` bytes.
-    fn create_pages(&self, holes: &mut [Hole], ceiling: usize) -> Result<()> {
-        let mut grant = (self.arena.pool()).grant(0..=lacking(holes) * self.page_size, ceiling);
-        let count = grant.bytes() / self.page_size;
-        for hole in holes.iter_mut().filter(|it| it.page.is_none()).take(count) {
-            hole.page = Some(self.calls.create_page(self.page_size, &mut grant)?);
-        }
+        let last_use = (tick != Tick::NONE).then(|| (self.arena.timeline().clone(), tick));
+        claim
+            .slots
+            .insert(from.offset, Slot::Stale(page.clone(), last_use));
+        claim.slots.insert(to, Slot::Backed(page));
         Ok(())
+    }
+}
+
+impl Work {
+    fn begin(plan: Plan, own: &mut super::arena::State, pool: &mut super::State) -> Self {
+        let last_use = |(span, id)| own.last_use(id, span);
+        let gains = plan.kept.iter().map(|&it| (it.0, last_use(it))).collect();
+        let sources = || plan.fills.iter().filter_map(|it| it.from);
+        let addresses = (sources().map(|it| it.0)).chain(plan.fills.iter().map(|it| it.to));
+        let claim = pool
+            .space
+            .claim(addresses.chain(plan.unmaps.iter().copied()).collect());
+        let leaving = sources().chain(plan.kept.iter().copied()).collect();
+        let fills = plan
+            .fills
+            .iter()
+            .map(|&it| (it, it.from.map_or(Tick::NONE, last_use)))
+            .collect();
+        own.blocks.remove(leaving);
+        pool.space.spent_on_moves += plan.spent_on_moves;
+        Self {
+            buffer: plan.buffer,
+            unmaps: plan.unmaps,
+            fills,
+            gains,
+            claim,
+        }
     }
 }

@@ -1,57 +1,72 @@
 //! The memory pool: a stream-ordered suballocator with a budget.
 //!
-//! A context has one [`Pool`] for each kind of memory. Each queue has an [`Arena`] in each pool, so
-//! threads on their own queues share nothing. An arena cuts blocks out of pages or of segments.
+//! A context has one [`Pool`] for each kind of memory, which gets pages or segments from the driver.
+//! Each queue has an [`Arena`] in each pool, with some of that memory to cut blocks from, so threads
+//! on their own queues share nothing until one runs short. Free memory whose work has finished
+//! passes from arena to arena as it is, with no driver call.
 //!
 //! | File | Job | Calls the driver |
 //! |---|---|---|
 //! | `allocation`, `arena`, `retire` | A live buffer, a warm allocation, and what follows a drop | no |
-//! | `blocks`, `pages`, `runs`, `bits`, `segments`, `sizing` | Where a block goes | no |
-//! | `budget`, `stats` | What the arenas share, and their totals | no |
+//! | `span`, `blocks`, `last_use` | Where a block goes, and when free memory is finished with | no |
+//! | `share` | Passing free memory between arenas | no |
+//! | `pages`, `site`, `plan`, `paging` | What is mapped where, what to map next, and the policy's numbers | no |
+//! | `segments`, `sizing` | An arena's segments and windows, and how large a new segment is | no |
+//! | `budget`, `stats` | The limit, and the totals | no |
 //! | `grow`, `grow_pages` | One attempt to get more memory, with no host wait | yes |
-//! | `reap` | Giving memory back | yes |
-//! | `calls` | Every driver call of those three | yes |
+//! | `reap`, `release` | The reaper's pass, and giving memory back | yes |
+//! | `calls` | Every driver call of those four | yes |
 //!
 //! The pool never waits. If an attempt to grow fails, `runtime::reclaim` decides what to do. Of
 //! graphs it knows only that a queue's memory can be private, and that a dropped buffer can be kept.
 
 mod allocation;
 mod arena;
-mod bits;
 mod blocks;
 mod budget;
 mod calls;
 mod grow;
 mod grow_pages;
+mod last_use;
 mod pages;
+mod paging;
+mod plan;
 mod reap;
+mod release;
 mod retire;
-mod runs;
 mod segments;
+mod share;
+mod site;
 mod sizing;
+mod span;
 mod stats;
 #[cfg(test)]
 #[cfg(not(any(loom, shuttle)))]
 #[path = "../../tests/pool_parts/mod.rs"]
 mod tests;
 
-use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 pub(crate) use allocation::Allocation;
 pub(crate) use arena::Arena;
 pub(crate) use grow::{Attempt, Urgency};
+pub(crate) use reap::Goal;
 pub(crate) use retire::FEW_STEPS;
 
-use crate::backend::{Info, MemoryInfo};
+use crate::backend::{Info, MemoryInfo, Scheme};
 use crate::device::{Child, Options};
 use crate::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use crate::sync::{Mutex, rank};
 use crate::timeline::Timeline;
 use crate::types::{MemoryKind, Result};
+use blocks::Blocks;
+use pages::AddressSpace;
+use release::IdlePeriod;
 use segments::HeldSegment;
+use share::Part;
 use sizing::Sizing;
+use span::{Chunk, Zone};
 
 /// All of one kind of memory in one context.
 pub(crate) struct Pool {
@@ -66,6 +81,8 @@ pub(crate) struct Pool {
     sizing: Sizing,
     /// The largest buffer that there can be.
     largest: usize,
+    /// The largest buffer of the small zone.
+    largest_small: usize,
     /// How many retired bytes an arena may have before its allocations wait (R10).
     max_retired: usize,
     /// Whether a [`Turn`](budget::Turn) exists.
@@ -74,7 +91,6 @@ pub(crate) struct Pool {
     state: Mutex<State, { rank::POOL }>,
 }
 
-#[derive(Default)]
 struct State {
     /// Held from the driver.
     reserved: usize,
@@ -86,22 +102,51 @@ struct State {
     /// The sum of those figures, and the highest that an allocation has found it.
     used: usize,
     peak_used: usize,
-    /// The last arena that was surveyed.
+    /// The last arena that was surveyed in turn, and the last few that began a survey.
     cursor: u64,
-    /// Free segments whose release would stall the device. Arenas leave them here when they end, and
-    /// other arenas or a trim take them.
-    spare: Vec<(HeldSegment, Child)>,
-    /// Some arena may still map a page that awaits its release.
-    needs_unmapping: bool,
+    askers: VecDeque<u64>,
+    /// Free memory that no arena holds, and no work uses.
+    spare: Blocks,
+    /// One of these two stays empty. The segments are by the number of their chunk.
+    space: AddressSpace,
+    segments: Vec<Option<HeldSegment>>,
+    segments_made: u64,
+    /// One for each range of addresses or segment, to keep the native context alive (R5).
+    children: Vec<Child>,
+    idle: IdlePeriod,
 }
 
 /// The size of a buffer.
 #[derive(Clone, Copy)]
 pub(crate) struct Request {
     /// As asked for.
-    pub(crate) bytes: usize,
+    bytes: usize,
     /// Padded to the alignment.
-    pub(crate) size: usize,
+    size: usize,
+    zone: Zone,
+}
+
+impl State {
+    fn segment(&self, chunk: Chunk) -> &HeldSegment {
+        let held = self.segments[chunk.number()].as_ref();
+        held.expect("a segment stays while it has a block")
+    }
+
+    /// The segments that are spare as a whole.
+    fn spare_segments(&self) -> impl Iterator<Item = Part> {
+        let all = self.spare.at_least(1).map(|id| (self.spare[id].span(), id));
+        all.filter(|(span, _)| span.size == self.segment(span.chunk).size)
+    }
+}
+
+impl Request {
+    pub(crate) fn bytes(self) -> usize {
+        self.bytes
+    }
+
+    pub(crate) fn size(self) -> usize {
+        self.size
+    }
 }
 
 impl Pool {
@@ -120,10 +165,29 @@ impl Pool {
             limit: AtomicUsize::new(limit),
             sizing: Sizing::new(limit, budget.is_some(), memory.alignment, largest),
             largest,
+            largest_small: match memory.scheme {
+                Scheme::Pages(unit) => paging::largest_small(unit, limit, limit < memory.capacity),
+                Scheme::Segments => 0,
+            },
             max_retired: (options.max_retired_bytes).unwrap_or(memory.capacity / retired_share),
             turn_taken: AtomicBool::new(false),
             driver_calls: AtomicU64::new(0),
-            state: Mutex::default(),
+            state: Mutex::new(State {
+                reserved: 0,
+                granted: 0,
+                peak_reserved: 0,
+                arenas: BTreeMap::new(),
+                used: 0,
+                peak_used: 0,
+                cursor: 0,
+                askers: VecDeque::new(),
+                spare: Blocks::new(false),
+                space: AddressSpace::default(),
+                segments: Vec::new(),
+                segments_made: 0,
+                children: Vec::new(),
+                idle: IdlePeriod::default(),
+            }),
         })
     }
 
@@ -135,6 +199,14 @@ impl Pool {
         &self.info
     }
 
+    /// The least that is worth having from the driver, a power of two.
+    fn unit(&self) -> usize {
+        match self.info.scheme {
+            Scheme::Pages(page) => page,
+            Scheme::Segments => self.sizing.granule(),
+        }
+    }
+
     /// Pads a size, unless no buffer can be that large.
     #[inline]
     fn request(&self, bytes: usize) -> Option<Request> {
@@ -142,6 +214,10 @@ impl Pool {
         (bytes <= self.largest).then(|| Request {
             bytes,
             size: (bytes + mask) & !mask,
+            zone: match bytes <= self.largest_small {
+                true => Zone::Small,
+                false => Zone::Main,
+            },
         })
     }
 
@@ -159,21 +235,6 @@ impl Pool {
         let mut state = self.state.lock();
         let removed = state.arenas.remove(&arena.timeline().id());
         state.used -= removed.map_or(0, |(_, used)| used);
-    }
-
-    /// Takes the smallest spare segment of one of these sizes. The caller keeps the context alive.
-    fn take_spare(&self, sizes: RangeInclusive<usize>) -> Option<HeldSegment> {
-        let mut state = self.state.lock();
-        let all = state.spare.iter().map(|(it, _)| it.size).enumerate();
-        let fitting = all.filter(|(_, size)| sizes.contains(size));
-        let (index, _) = fitting.min_by_key(|(_, size)| *size)?;
-        let (segment, _child) = state.spare.swap_remove(index);
-        drop(state);
-        Some(segment)
-    }
-
-    pub(crate) fn spare_count(&self) -> usize {
-        self.state.lock().spare.len()
     }
 
     /// [`Arena::process_drops`], to the end and in every arena.

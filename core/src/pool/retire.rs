@@ -11,8 +11,9 @@ use std::sync::Arc;
 
 use super::Arena;
 use super::allocation::{Allocation, Node};
-use super::arena::{Backing, State};
+use super::arena::State;
 use super::blocks::NONE;
+use super::span::Span;
 use crate::backend::Region;
 use crate::probe::Gauge;
 use crate::sync::{Chain, MODELLED};
@@ -112,12 +113,6 @@ impl Arena {
         freed_any
     }
 
-    /// Handles a dropped buffer that is not in the inbox.
-    #[cold]
-    pub(super) fn retire_now(&self, node: Box<Node>) {
-        self.state.lock().retire(self, node);
-    }
-
     fn note_retired(&self, change: isize) {
         (self.device().probe()).note_gauge(Gauge::Retired, self.kind, change);
     }
@@ -184,20 +179,26 @@ impl State {
         self.retired.add(on, tick, node);
     }
 
+    /// Notes that work may use free memory until `tick`.
+    #[inline(never)]
+    pub(super) fn note_last_use(&mut self, span: Span, tick: Tick) {
+        self.last_free_use = self.last_free_use.max(tick);
+        self.last_uses.note(span, tick);
+    }
+
     /// Coalesces the block with its free neighbours. It keeps its pending use on this arena's queue.
     #[inline(always)]
     fn free(&mut self, arena: &Arena, mut node: Box<Node>) {
         if node.block != NONE {
             let mut tick = node.uses.get_mut().last_at_home();
+            let span = self.blocks[node.block].span();
             if arena.timeline().has_completed(tick) {
                 tick = Tick::NONE;
             } else {
-                self.last_free_use = self.last_free_use.max(tick);
+                self.note_last_use(span, tick);
             }
-            let block = &self.blocks[node.block];
-            match &mut self.backing {
-                Backing::Pages(space) => space.note_use(block, tick),
-                Backing::Segments(segments) => segments.vacate_window(block, tick),
+            if let Some(segments) = &mut self.segments {
+                segments.vacate_window(span, tick);
             }
             self.blocks.free(node.block, tick);
         }

@@ -1,35 +1,44 @@
-//! The segments of one arena (a queue's share of the pool), and the windows on them. A *segment* is
-//! one plain allocation from the driver, which the pool suballocates. A *window* is an OpenCL
-//! sub-buffer for one buffer's part of it.
+//! The segments that one arena has parts of, and its windows on them. A *segment* is one plain
+//! allocation from the driver, which the pool suballocates. A *window* is an OpenCL sub-buffer for one
+//! buffer's part of it.
 //!
 //! This is bookkeeping only. It runs under the arena's lock and calls no driver.
 //!
-//! A window is cached after its buffer is dropped, since a program in a steady state puts the same
-//! sizes in the same places. It moves between arenas with its segment. Only the reaper releases
-//! either, windows first (R5).
+//! A window is kept after its buffer is dropped, since a program in a steady state puts the same sizes
+//! in the same places. But drivers walk a segment's list of windows for each new one, so few are kept.
 //!
-//! When an arena has no buffer left, its segments become *dormant*: they leave the free lists, and
-//! return oldest first as requests need them. A job that is run again therefore lands exactly where
-//! it did before, and finds its windows there.
+//! When an arena has no buffer left, its blocks become *dormant*: they leave the free lists, and return
+//! oldest first as requests need them. A job that is run again therefore lands exactly where it did
+//! before, and needs no new segment.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use super::blocks::{Block, BlockId, Blocks};
 use super::sizing::Sizing;
+use super::span::{Chunk, Span, Zone};
 use crate::backend::{RawMemory, Region, Segment};
 use crate::timeline::Tick;
 
 /// How many free blocks a search looks at in strict mode (see `sizing`).
 const STRICT_SEARCH: usize = 64;
-const HELD: &str = "a block's segment is held";
+/// A segment has at most this many windows beyond twice those in use.
+const IDLE_WINDOWS: usize = 64;
+const KNOWN: &str = "an arena knows the segments of its blocks";
 
+#[derive(Clone, Copy)]
 pub(super) struct HeldSegment {
     pub(super) segment: Segment,
     pub(super) size: usize,
-    /// Its position in the order in which the arena got its segments.
-    arrival: u64,
+    /// How many the pool had made before it.
+    pub(super) age: u64,
+}
+
+struct Known {
+    held: HeldSegment,
     /// By offset and size.
     windows: BTreeMap<(usize, usize), Window>,
+    /// How many were in use when the idle ones were last evicted.
+    in_use: usize,
 }
 
 struct Window {
@@ -38,56 +47,62 @@ struct Window {
     idle_after: Option<Tick>,
 }
 
-impl HeldSegment {
-    pub(super) fn new(segment: Segment, size: usize) -> Self {
-        Self {
-            segment,
-            size,
-            arrival: 0,
-            windows: BTreeMap::new(),
-        }
-    }
-
-    pub(super) fn windows(&self) -> impl Iterator<Item = RawMemory> {
-        self.windows.values().map(|window| window.raw)
-    }
-}
-
 #[derive(Default)]
 pub(super) struct Segments {
-    /// Indexed by `Block::chunk`. `vacant` lists the empty places.
-    list: Vec<Option<HeldSegment>>,
-    vacant: Vec<u32>,
-    /// The blocks of dormant segments, which count as taken, oldest first.
+    /// By the number of their chunk.
+    known: Vec<Option<Box<Known>>>,
+    /// They count as taken. The oldest segment's come first.
     dormant: VecDeque<BlockId>,
-    /// How many segments have been added so far.
-    arrivals: u64,
-    held: usize,
-    windows: usize,
+}
+
+impl Known {
+    fn evict_windows(&mut self, completed: Tick) -> Vec<RawMemory> {
+        let mut evicted = Vec::new();
+        self.windows.retain(|_, window| {
+            let is_idle = window.idle_after.is_some_and(|tick| tick <= completed);
+            evicted.extend(is_idle.then_some(window.raw));
+            !is_idle
+        });
+        self.in_use = self.windows.len();
+        evicted
+    }
 }
 
 impl Segments {
-    pub(super) fn held(&self) -> usize {
-        self.held
+    /// Call this before the arena gets a part of a segment.
+    pub(super) fn learn(&mut self, chunk: Chunk, held: HeldSegment) {
+        if self.known.len() <= chunk.number() {
+            self.known.resize_with(chunk.number() + 1, || None);
+        }
+        self.known[chunk.number()].get_or_insert_with(|| {
+            let (windows, in_use) = Default::default();
+            Box::new(Known {
+                held,
+                windows,
+                in_use,
+            })
+        });
     }
 
-    pub(super) fn window_count(&self) -> usize {
-        self.windows
+    /// Forgets a segment that is about to be released, and returns the windows on it.
+    pub(super) fn forget(&mut self, chunk: Chunk) -> Vec<RawMemory> {
+        let known = self.known.get_mut(chunk.number()).and_then(Option::take);
+        known.map_or(Vec::new(), |mut it| it.evict_windows(Tick::ANY))
     }
 
     #[inline]
-    fn segment_of(&self, block: &Block) -> &HeldSegment {
-        self.list[block.chunk as usize].as_ref().expect(HELD)
+    pub(super) fn get(&self, chunk: Chunk) -> &HeldSegment {
+        &self.known[chunk.number()].as_ref().expect(KNOWN).held
     }
 
     #[inline]
-    fn of(&mut self, block: &Block) -> &mut HeldSegment {
-        self.list[block.chunk as usize].as_mut().expect(HELD)
+    fn of(&mut self, span: Span) -> &mut Known {
+        self.known[span.chunk.number()].as_mut().expect(KNOWN)
     }
 
     #[inline]
     pub(super) fn region(&self, block: &Block) -> Region {
-        let Segment { memory, address } = self.segment_of(block).segment;
+        let Segment { memory, address } = self.get(block.chunk).segment;
         Region {
             memory,
             offset: block.offset,
@@ -107,130 +122,73 @@ impl Segments {
     ) -> Option<BlockId> {
         if sizing.is_strict() {
             self.wake_all(blocks);
-            return self.find_strictly(blocks, sizing, size);
-        }
-        if is_empty && self.list.len() - self.vacant.len() - self.dormant.len() > 1 {
-            self.dormant.extend(blocks.at_least(1).collect::<Vec<_>>());
-            let arrival = |&id: &BlockId| {
-                self.list[blocks[id].chunk as usize]
-                    .as_ref()
-                    .map(|it| it.arrival)
+            let suits = |&id: &BlockId| {
+                sizing.suits(size, blocks[id].size, self.get(blocks[id].chunk).size)
             };
-            self.dormant.make_contiguous().sort_by_key(arrival);
-            while let Some(id) = blocks.find(1) {
-                blocks.take(id, blocks[id].size);
-            }
+            let near = blocks.at_least(size).take(STRICT_SEARCH);
+            return near.filter(suits).take(4).min_by_key(|&id| blocks[id].size);
         }
-        blocks.find(size).or_else(|| {
-            let place = self
-                .dormant
-                .iter()
-                .position(|&id| blocks[id].size >= size)?;
-            self.dormant
-                .remove(place)
-                .inspect(|&id| blocks.free(id, blocks[id].tick))
+        if is_empty && blocks.stretch_count() - self.dormant.len() > 1 {
+            let mut all: Vec<_> = blocks.at_least(1).collect();
+            all.iter()
+                .for_each(|&id| _ = blocks.take(id, blocks[id].size));
+            all.extend(self.dormant.drain(..));
+            all.sort_by_key(|&id| (self.get(blocks[id].chunk).age, blocks[id].offset));
+            self.dormant = all.into();
+        }
+        blocks.find(Zone::Main, size).or_else(|| {
+            let place = (self.dormant.iter()).position(|&id| blocks[id].size >= size)?;
+            let id = self.dormant.remove(place)?;
+            Some(blocks.free(id, blocks[id].tick))
         })
     }
 
     pub(super) fn wake_all(&mut self, blocks: &mut Blocks) {
-        self.dormant
-            .drain(..)
-            .for_each(|id| blocks.free(id, blocks[id].tick));
+        (self.dormant.drain(..)).for_each(|id| _ = blocks.free(id, blocks[id].tick));
     }
 
-    /// The best fit among a few free blocks, skipping segments that are too large for this request
-    /// to keep from being released.
-    fn find_strictly(&self, blocks: &Blocks, sizing: &Sizing, size: usize) -> Option<BlockId> {
-        let (whole, shared) = (sizing.largest_to_split(size), sizing.largest_to_share(size));
-        let suits = |&id: &BlockId| {
-            let is_whole = blocks[id].is_whole_chunk();
-            self.segment_of(&blocks[id]).size <= if is_whole { whole } else { shared }
-        };
-        let near = blocks
-            .at_least(size)
-            .take_while(|&id| blocks[id].size / 2 <= shared);
-        near.take(STRICT_SEARCH)
-            .filter(suits)
-            .take(4)
-            .min_by_key(|&id| blocks[id].size)
-    }
-
-    /// Adds a segment that nothing uses, as one free block.
-    pub(super) fn add(&mut self, blocks: &mut Blocks, mut held: HeldSegment) -> BlockId {
-        self.arrivals += 1;
-        held.arrival = self.arrivals;
-        let chunk = self.vacant.pop().unwrap_or_else(|| {
-            self.list.push(None);
-            self.list.len() as u32 - 1
-        });
-        self.held += held.size;
-        self.windows += held.windows.len();
-        let id = blocks.add_chunk(chunk, 0, held.size);
-        self.list[chunk as usize] = Some(held);
-        id
-    }
-
-    /// The wholly free segments of at least `size` whose last use has completed, small ones first.
-    pub(super) fn idle(
-        &mut self,
-        blocks: &mut Blocks,
-        size: usize,
-        completed: Tick,
-    ) -> Vec<BlockId> {
-        self.wake_all(blocks);
-        let is_idle = |&id: &BlockId| blocks[id].is_whole_chunk() && blocks[id].tick <= completed;
-        blocks.at_least(size).filter(is_idle).collect()
-    }
-
-    /// Removes one of the [`idle`](Self::idle) segments.
-    pub(super) fn remove(&mut self, blocks: &mut Blocks, id: BlockId) -> HeldSegment {
-        let chunk = blocks[id].chunk;
-        let mut held = self.list[chunk as usize].take().expect(HELD);
-        blocks.remove_chunk(id);
-        self.vacant.push(chunk);
-        self.held -= held.size;
-        self.windows -= held.windows.len();
-        // This queue's ticks mean nothing to the next arena.
-        held.windows
-            .values_mut()
-            .for_each(|window| window.idle_after = Some(Tick::NONE));
-        held
-    }
-
-    /// Takes the cached window that an earlier buffer had on the first `size` bytes of a block.
-    pub(super) fn reuse_window(&mut self, block: &Block, size: usize) -> Option<RawMemory> {
-        let window = self.of(block).windows.get_mut(&(block.offset, size))?;
+    /// Takes the window that an earlier buffer had on just these bytes.
+    pub(super) fn reuse_window(&mut self, span: Span) -> Option<RawMemory> {
+        let window = self.of(span).windows.get_mut(&(span.offset, span.size))?;
         window.idle_after = None;
         Some(window.raw)
     }
 
-    pub(super) fn add_window(&mut self, block: &Block, raw: RawMemory) {
-        self.windows += 1;
-        let (key, idle_after) = ((block.offset, block.size), None);
-        self.of(block)
-            .windows
-            .insert(key, Window { raw, idle_after });
+    /// Notes a new buffer's window. If its segment has too many, returns the idle ones to release.
+    pub(super) fn add_window(
+        &mut self,
+        span: Span,
+        raw: RawMemory,
+        completed: Tick,
+    ) -> Vec<RawMemory> {
+        let (known, idle_after) = (self.of(span), None);
+        (known.windows).insert((span.offset, span.size), Window { raw, idle_after });
+        match known.windows.len() > 2 * known.in_use + IDLE_WINDOWS {
+            true => known.evict_windows(completed),
+            false => Vec::new(),
+        }
     }
 
-    /// Notes that the buffer on `block` is gone, and that its window is idle after `tick`.
+    /// Notes that the buffer on `span` is gone, and that its window is idle after `tick`.
     #[inline(never)]
-    pub(super) fn vacate_window(&mut self, block: &Block, tick: Tick) {
-        if let Some(window) = self.of(block).windows.get_mut(&(block.offset, block.size)) {
+    pub(super) fn vacate_window(&mut self, span: Span, tick: Tick) {
+        if let Some(window) = self.of(span).windows.get_mut(&(span.offset, span.size)) {
             window.idle_after = Some(tick);
         }
     }
 
-    /// Removes the idle windows, for the caller to release.
-    pub(super) fn evict_windows(&mut self, completed: Tick) -> Vec<RawMemory> {
-        let mut evicted = Vec::new();
-        for held in self.list.iter_mut().flatten() {
-            held.windows.retain(|_, window| {
-                let idle = window.idle_after.is_some_and(|tick| tick <= completed);
-                evicted.extend(idle.then_some(window.raw));
-                !idle
-            });
-        }
-        self.windows -= evicted.len();
-        evicted
+    /// Removes the idle windows of each segment that has more than `most`, for the caller to release.
+    pub(super) fn evict_windows(&mut self, most: usize, completed: Tick) -> Vec<RawMemory> {
+        let crowded = self
+            .known
+            .iter_mut()
+            .flatten()
+            .filter(|it| it.windows.len() > most);
+        crowded.flat_map(|it| it.evict_windows(completed)).collect()
+    }
+
+    /// How many windows a segment may keep in an arena that has this many buffers.
+    pub(super) fn most_windows(buffers: usize) -> usize {
+        2 * buffers + IDLE_WINDOWS
     }
 }

@@ -45,6 +45,10 @@ impl Sizing {
         }
     }
 
+    pub(super) fn granule(&self) -> usize {
+        self.granule
+    }
+
     #[inline]
     pub(super) fn is_strict(&self) -> bool {
         self.is_strict.load(Relaxed)
@@ -61,37 +65,36 @@ impl Sizing {
         size.next_multiple_of(self.granule).min(self.largest)
     }
 
-    /// The size of a new segment for a request that fits nowhere in an arena.
+    /// The size of a new segment for a request that fits nowhere in a pool of `held` bytes.
     ///
-    /// `held` and `free` are the arena's bytes. Free bytes that the request could not use show that
-    /// sizes are changing. The segment then has room for several such requests, up to as many bytes
-    /// as are free. That allowance is at least a 32nd of the arena, and at most an eighth.
+    /// Bytes that are `free` and of no use to the request show that sizes are changing. The segment then
+    /// has room for more such requests, in four times as many bytes: for four in all, or as many as fit in
+    /// an eighth of the pool. With nothing free that room is a 32nd of the pool.
     pub(super) fn new_segment(&self, size: usize, held: usize, free: usize) -> usize {
         let own_size = self.own_size(size);
-        let room = if self.strict_above < held + own_size || self.is_strict() {
-            0
-        } else {
-            free.clamp(held / 32, held / 8)
+        let more = free.saturating_mul(4).max(held / 32);
+        let ample = own_size.saturating_mul(4).max(held / 8);
+        let loose_room = match self.is_strict() {
+            true => 0,
+            false => self.strict_above.saturating_sub(held),
         };
-        own_size * (room.min(self.largest) / own_size).max(1)
+        let most = size
+            .saturating_add(more)
+            .min(ample)
+            .min(loose_room)
+            .min(self.largest);
+        own_size * (most / own_size).max(1)
     }
 
-    /// The largest wholly free segment that a request may take from another queue.
-    pub(super) fn largest_to_take_over(&self, size: usize) -> usize {
-        if self.is_strict() {
-            self.largest_to_split(size)
+    /// Whether a request may be cut from a free `block` of a `segment`, by their sizes. In strict mode
+    /// it must not keep a much larger segment from being released.
+    pub(super) fn suits(&self, size: usize, block: usize, segment: usize) -> bool {
+        let own_size = self.own_size(size);
+        let slack = if block == segment {
+            own_size / 4
         } else {
-            self.largest_to_share(size).saturating_mul(4)
-        }
-    }
-
-    /// In strict mode, the largest wholly free segment that may be split for a request.
-    pub(super) fn largest_to_split(&self, size: usize) -> usize {
-        self.own_size(size) + self.own_size(size) / 4
-    }
-
-    /// In strict mode, the largest segment that a request may share with other buffers.
-    pub(super) fn largest_to_share(&self, size: usize) -> usize {
-        self.own_size(size).saturating_mul(2)
+            own_size
+        };
+        !self.is_strict() || segment.saturating_sub(own_size) <= slack
     }
 }

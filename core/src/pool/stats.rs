@@ -4,10 +4,11 @@
 
 use std::sync::Arc;
 
-use super::arena::{Backing, State};
+use super::arena::Totals;
+use super::span::Span;
 use super::{Arena, Pool};
+use crate::backend::Scheme;
 use crate::sync::atomic::Ordering::Relaxed;
-use crate::timeline::Tick;
 use crate::types::MemoryStats;
 
 impl Pool {
@@ -22,7 +23,7 @@ impl Pool {
         (arenas.iter()).for_each(|arena| _ = arena.process_drops(usize::MAX));
         let states: Vec<_> = arenas.iter().map(|arena| arena.state.lock()).collect();
         let pool = self.state.lock();
-        let spare: usize = pool.spare.iter().map(|(segment, _)| segment.size).sum();
+        let spare = pool.spare.held();
         let mut stats = MemoryStats {
             reserved_bytes: pool.reserved,
             peak_reserved_bytes: pool.peak_reserved,
@@ -34,10 +35,9 @@ impl Pool {
         let (mut in_transit, mut is_changing) = (pool.reserved - spare, pool.granted > 0);
         for (arena, state) in arenas.iter().zip(&states) {
             let (totals, timeline) = (&state.totals, arena.timeline());
-            let free = state.held() - totals.used - totals.retired - totals.quarantined;
+            let free = state.free_bytes();
             let free_is_in_use = free > 0 && !timeline.has_completed(state.last_free_use);
-            in_transit -= state.held();
-            is_changing |= state.growing > 0;
+            in_transit -= state.blocks.held();
             stats.live_buffers += totals.buffers;
             stats.live_bytes += totals.live;
             stats.padding_bytes += totals.used - totals.live;
@@ -68,6 +68,38 @@ impl Pool {
 
     pub(crate) fn driver_calls(&self) -> u64 {
         self.driver_calls.load(Relaxed)
+    }
+
+    /// How many segments no arena has a part of, and only a trim may release (R6).
+    pub(crate) fn awaiting_trim(&self) -> usize {
+        match self.info.release_stalls {
+            true => self.state.lock().spare_segments().count(),
+            false => 0,
+        }
+    }
+
+    /// Panics unless the blocks, bins, pages and totals agree. For tests.
+    pub(crate) fn validate(&self) {
+        let arenas = self.arenas();
+        let mut states: Vec<_> = arenas.iter().map(|arena| arena.state.lock()).collect();
+        states.iter_mut().for_each(|it| it.wake_segments());
+        let (pool, mut all) = (self.state.lock(), Vec::new());
+        let owners = states.iter().map(|it| (&it.blocks, it.totals));
+        for (blocks, totals) in owners.chain([(&pool.spare, Totals::default())]) {
+            let taken = blocks.validate();
+            assert!(totals.live <= totals.used);
+            let not_free = totals.used + totals.retired + totals.quarantined;
+            assert_eq!(taken.iter().map(|it| it.size).sum::<usize>(), not_free);
+            all.extend(taken.iter().map(|it| it.span()));
+            all.extend(blocks.at_least(1).map(|id| blocks[id].span()));
+        }
+        all.sort_unstable();
+        let are_apart = |a: &Span, b: &Span| (a.chunk, a.end()) <= (b.chunk, b.offset);
+        assert!(all.is_sorted_by(are_apart), "two blocks share memory");
+        assert!(all.iter().all(|&it| match self.info.scheme {
+            Scheme::Pages(_) => pool.space.is_backed(it),
+            Scheme::Segments => it.end() <= pool.segment(it.chunk).size,
+        }));
     }
 
     pub(crate) fn retired_bytes(&self) -> usize {
@@ -105,35 +137,24 @@ impl Arena {
         totals.buffers + totals.retired == 0
     }
 
-    /// Whether more memory would be free, or could leave this arena, if all its work had completed.
+    /// Whether more memory would be free, or a page or a segment could come free, if all this arena's
+    /// work had completed.
     pub(crate) fn would_gain_from_device_wait(&self) -> bool {
-        let (state, completed) = (&mut *self.state.lock(), self.timeline().completed());
-        let mut spare = |until| match &mut state.backing {
-            Backing::Pages(space) => space.free_pages(&state.blocks, until),
-            Backing::Segments(segments) => segments.idle(&mut state.blocks, 1, until).len(),
-        };
-        state.totals.retired > 0 || spare(Tick::ANY) > spare(completed)
-    }
-
-    /// Panics unless the blocks, bins, pages and totals agree. For tests.
-    pub(crate) fn validate(&self) {
-        let state: &mut State = &mut self.state.lock();
+        let (mut state, unit) = (self.state.lock(), self.pool().unit());
         state.wake_segments();
-        let (taken, totals) = (state.blocks.validate(), state.totals);
-        assert!(totals.live <= totals.used);
-        if state.growing > 0 {
-            return;
-        }
-        let free = state.blocks.at_least(1).map(|id| &state.blocks[id]);
-        let free: usize = match &state.backing {
-            Backing::Pages(space) => {
-                assert!(taken.iter().all(|it| space.is_backed(it.offset, it.size)));
-                free.map(|block| space.backed_bytes_in(block)).sum()
-            }
-            Backing::Segments(_) => free.map(|block| block.size).sum(),
+        let gains = |id| {
+            let (span, [starts, ends]) = (state.blocks[id].span(), state.blocks.touches_walls(id));
+            let is_large = || {
+                // What lies beyond a wall may be free too.
+                let first = span.offset / unit + usize::from(!starts && span.offset % unit > 0);
+                first < span.end() / unit + usize::from(ends && span.end() % unit > 0)
+            };
+            let may_go = match state.segments {
+                Some(_) => starts && ends,
+                None => is_large(),
+            };
+            may_go && !self.timeline().has_completed(state.last_use(id, span))
         };
-        let not_free = totals.used + totals.retired + totals.quarantined;
-        assert_eq!(taken.iter().map(|it| it.size).sum::<usize>(), not_free);
-        assert_eq!(state.held(), not_free + free);
+        state.totals.retired > 0 || state.blocks.large_or_at_walls(unit).any(gains)
     }
 }

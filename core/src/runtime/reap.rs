@@ -11,6 +11,7 @@ use super::idle::IdleTimer;
 use super::{Next, Runtime, Scope};
 use crate::device::{Ending, Phase};
 use crate::objects::{Objects, RetiredObjects};
+use crate::pool::Goal;
 use crate::probe::Inspector;
 use crate::sync::thread::{self, ThreadId};
 use crate::sync::{self, MODELLED};
@@ -112,7 +113,7 @@ impl Runtime {
         {
             last.next.within(delay);
         }
-        let spare: usize = self.pools.iter().map(|it| it.spare_count()).sum();
+        let spare: usize = self.pools.iter().map(|it| it.awaiting_trim()).sum();
         let stalling = retired.stalling_count() + spare;
         let ending = device.try_end(stalling, scope.contains(Scope::OBJECTS));
         let idle_delay = self.idle_delay(&ending);
@@ -186,10 +187,13 @@ impl Runtime {
         }
         let now = sync::now();
         for pool in &self.pools {
-            let is_harmless = is_deserted && !pool.info().release_stalls;
-            let trim = scope.contains(Scope::of(pool.kind())) || is_harmless;
+            let goal = match scope.contains(Scope::of(pool.kind())) {
+                true => Goal::Trim,
+                false if is_ending && !pool.info().release_stalls => Goal::End,
+                false => Goal::KeepWhatIsNeeded,
+            };
             // SAFETY: this is the one thread that is reaping.
-            unsafe { pool.reap(&self.timelines, trim, now, &mut next) };
+            unsafe { pool.reap(&self.device, &self.timelines, goal, now, &mut next) };
         }
         if scope.contains(Scope::OBJECTS) {
             retired.release_stalling(&mut next);

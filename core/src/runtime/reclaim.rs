@@ -110,7 +110,7 @@ impl Runtime {
 impl Reclaim<'_> {
     #[cold]
     fn run(mut self) -> Result<Allocation> {
-        if self.request.size > self.arena.pool().limit() {
+        if self.request.size() > self.arena.pool().limit() {
             return Err(self.out_of_memory());
         }
         let may_wait = self.patience == Patience::UpToLimit;
@@ -165,7 +165,7 @@ impl Reclaim<'_> {
     /// the device or the reaper stands still.
     fn remake_segments(&mut self) -> Result<Option<Allocation>> {
         let (runtime, pool) = (self.runtime, self.arena.pool());
-        if pool.info().scheme != Scheme::Segments || self.stats().free_bytes < self.request.size {
+        if pool.info().scheme != Scheme::Segments || self.stats().free_bytes < self.request.size() {
             return Ok(None);
         }
         for (timeline, newest) in self.pending_work() {
@@ -215,11 +215,21 @@ impl Reclaim<'_> {
     /// A wait on the device holds up all of this queue's later work too (R4), so it is made only if
     /// it can help.
     fn wait_on_device_for_retired(&self) -> Result<bool> {
-        let may_help = self.arena.pool().kind() == MemoryKind::Device
+        let pool = self.arena.pool();
+        let is_possible = pool.kind() == MemoryKind::Device
             && self.queue.can_wait_for_others()
-            && self.arena.has_retired()
-            && self.fits_free_and_retired(&self.stats());
-        Ok(may_help && self.arena.wait_on_device_for_retired(self.queue)?)
+            && self.arena.has_retired();
+        // New pages can join the retired ones, and a new segment cannot. No wait frees a graph's memory.
+        let would_fit = |stats: MemoryStats| match pool.info().scheme {
+            Scheme::Pages(_) => self.fits_device(&MemoryStats {
+                live_bytes: stats.live_bytes + stats.graph_bytes,
+                ..stats
+            }),
+            Scheme::Segments => Ok(self.fits_free_and_retired(&stats)),
+        };
+        Ok(is_possible
+            && would_fit(self.stats())?
+            && self.arena.wait_on_device_for_retired(self.queue)?)
     }
 
     /// Each time round, this tries again, asks for a trim if one could help, and pauses if any memory
@@ -366,7 +376,7 @@ impl Reclaim<'_> {
 
     /// Whether the limit has room for the request beside the buffers that will not go by themselves.
     fn fits_limit(&self, stats: &MemoryStats) -> bool {
-        stats.unreclaimable_bytes() + self.request.size <= stats.limit_bytes
+        stats.unreclaimable_bytes() + self.request.size() <= stats.limit_bytes
     }
 
     /// The same, within what the driver has left if it has refused.
@@ -376,12 +386,12 @@ impl Reclaim<'_> {
             false => None,
         };
         let room = available.map_or(usize::MAX, |it| it.saturating_add(stats.reserved_bytes));
-        Ok(self.fits_limit(stats) && stats.unreclaimable_bytes() + self.request.size <= room)
+        Ok(self.fits_limit(stats) && stats.unreclaimable_bytes() + self.request.size() <= room)
     }
 
     /// Whether the pool's free and retired memory together would hold the request.
     fn fits_free_and_retired(&self, stats: &MemoryStats) -> bool {
-        stats.retired_bytes - stats.graph_bytes + stats.free_bytes >= self.request.size
+        stats.retired_bytes - stats.graph_bytes + stats.free_bytes >= self.request.size()
     }
 
     /// Lets a little time pass. Returns false once the deadline has.
@@ -404,7 +414,7 @@ impl Reclaim<'_> {
         let kind = self.arena.pool().kind();
         Shortage {
             kind,
-            requested_bytes: self.request.bytes,
+            requested_bytes: self.request.bytes(),
             memory: self.stats(),
             driver_refused: self.driver_refused,
             waiting_can_help: self.waiting_can_help,

@@ -8,8 +8,6 @@
 //! 2. One thread at a time calls `take_all` or `arm`. The inbox's owner ensures that.
 //! 3. The reaper *arms* an empty inbox before it sleeps, and the push that finds it armed rings the
 //!    bell. Both change the same word, so no wake-up is lost, and a busy inbox never rings.
-//! 4. A node that is pushed on an empty inbox is flagged as alone there. Any thread may take back
-//!    such a node by its address, without following a pointer that it does not own yet.
 
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -36,9 +34,6 @@ impl<T> Default for Link<T> {
 unsafe impl<T> Send for Link<T> {}
 // SAFETY: as for `Send`.
 unsafe impl<T> Sync for Link<T> {}
-
-/// The flag of rule 4, a low bit of the head pointer. Links never have it.
-const ALONE: usize = 2;
 
 pub(crate) struct Inbox<T> {
     head: AtomicPtr<T>,
@@ -100,43 +95,20 @@ impl<T: Linked> Inbox<T> {
         node: NonNull<T>,
         head: *mut T,
     ) -> Result<*mut T, *mut T> {
-        let next = Self::untagged(head);
-        let new = node
-            .as_ptr()
-            .map_addr(|it| if next.is_null() { it | ALONE } else { it });
         // SAFETY: the caller owns the node, which keeps the inbox alive.
         unsafe {
-            node.as_ref().link().0.set(next);
-            // Release: pairs with `take_all` and `take_back`, and hands over the node and its uses.
-            (*inbox).head.compare_exchange(head, new, Release, Relaxed)
+            node.as_ref().link().0.set(Self::untagged(head));
+            // Release: pairs with `take_all`, and hands over the node and its uses.
+            (*inbox)
+                .head
+                .compare_exchange(head, node.as_ptr(), Release, Relaxed)
         }
     }
 
     #[inline]
     fn untagged(head: *mut T) -> *mut T {
-        const { assert!(align_of::<T>() > ALONE) };
-        head.map_addr(|it| it & !(ALONE | Self::ARMED.addr()))
-    }
-
-    /// Takes the node at this address, if it is alone in the inbox (rule 4).
-    #[inline]
-    pub(crate) fn take_back(&self, address: usize) -> Option<Box<T>> {
-        let head = self.head.load(Relaxed);
-        if head.addr() != address | ALONE {
-            return None;
-        }
-        // Acquire: pairs with `exchange`.
-        let head = self
-            .head
-            .compare_exchange(head, ptr::null_mut(), Acquire, Relaxed)
-            .ok()?;
-        // SAFETY: the node is a leaked box, which the exchange has made this thread's.
-        Some(unsafe { Box::from_raw(Self::untagged(head)) })
-    }
-
-    /// Whether nothing has been pushed since the inbox was armed.
-    pub(crate) fn is_armed(&self) -> bool {
-        self.head.load(Relaxed) == Self::ARMED
+        const { assert!(align_of::<T>() > 1) };
+        head.map_addr(|it| it & !Self::ARMED.addr())
     }
 
     #[inline]

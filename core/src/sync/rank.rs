@@ -17,7 +17,7 @@ pub(crate) const LIFECYCLE: usize = 1;
 pub(crate) const MAILBOX: usize = 2;
 /// One queue's share of a pool. Only these may be held several at a time, in order of queue id.
 pub(crate) const ARENA: usize = 3;
-/// A pool's budget and its list of arenas.
+/// A pool's budget, its list of arenas, and what it has from the driver.
 pub(crate) const POOL: usize = 4;
 /// The uses of one buffer or object.
 pub(crate) const USES: usize = 5;

@@ -21,7 +21,8 @@ pub struct Stats {
     /// Queues that wait for some call to record a fence there: adopted ones with dropped buffers,
     /// and any whose last fence the driver refused.
     pub queues_awaiting_fence: usize,
-    /// Driver calls so far that created, mapped or released memory.
+    /// How often a page or a segment has been created, mapped, unmapped or released. Ranges of addresses
+    /// and OpenCL's sub-buffers hold no memory, and do not count.
     pub driver_memory_calls: u64,
     /// Allocations and submissions so far that had to wait.
     pub host_waits: u64,

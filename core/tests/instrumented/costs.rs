@@ -20,7 +20,7 @@ fn a_warm_allocation_takes_one_lock_and_nothing_from_the_heap() {
 fn growth_takes_no_more_locks_among_many_queues_than_among_a_few() {
     setup().on(SCHEMES, |bench| {
         let (mut queues, mut locks) = (Vec::new(), Vec::new());
-        for _ in 0..2 {
+        for _ in 0..3 {
             queues.extend(bench.queues::<20>());
             let queue = bench.queue()?;
             let mut buffer = None;
@@ -29,7 +29,8 @@ fn growth_takes_no_more_locks_among_many_queues_than_among_a_few() {
                 buffer,
             ));
         }
-        assert_eq!(locks[0].0, locks[1].0);
+        // The first also reserves addresses.
+        assert_eq!(locks[1].0, locks[2].0);
         Ok(())
     });
 }

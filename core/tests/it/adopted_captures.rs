@@ -417,9 +417,8 @@ fn a_graphs_private_memory_counts_as_its_own_with_no_call_after_the_capture() {
             .capture(|| adopted.alloc::<u8>(1024).map(drop))?;
         recorded?;
         let memory = bench.memory();
-        assert!(memory.reserved_bytes > 0);
-        assert_eq!(memory.graph_bytes, memory.reserved_bytes);
-        assert_eq!(memory.free_bytes, 0);
+        assert_eq!(memory.graph_bytes, 1024);
+        assert_eq!(memory.free_bytes, memory.reserved_bytes - 1024);
         drop(graph);
         bench.settle();
         assert_eq!(bench.memory().graph_bytes, 0);
@@ -494,7 +493,8 @@ fn a_queue_says_whether_it_is_capturing() {
 
 #[test]
 fn a_graphs_private_memory_goes_with_no_trim_once_the_graph_and_the_queues_work_have() {
-    setup().once(|bench| {
+    let setup = setup().options(|it| it.idle_release(Some(std::time::Duration::ZERO)));
+    setup.once(|bench| {
         let adopted = Borrowed::new(bench);
         let (graph, recorded) =
             (adopted.foreign).capture(|| adopted.alloc::<u8>(1024).map(drop))?;
@@ -502,7 +502,7 @@ fn a_graphs_private_memory_goes_with_no_trim_once_the_graph_and_the_queues_work_
         drop(graph);
         bench.settle();
         adopted.event()?.wait()?;
-        bench.settle();
+        (0..3).for_each(|_| bench.settle());
         assert_eq!(bench.memory().reserved_bytes, 0);
         Ok(())
     });

@@ -482,6 +482,7 @@ fn reuse_gives_way_to_a_fence_once_a_mebibyte_lacks_one() {
     ] {
         setup().once(|bench| {
             let (adopted, [own]) = (Borrowed::new(bench), bench.queues());
+            own.alloc::<u8>(8)?;
             let (buffer, _gate) = (own.alloc::<u8>(bytes)?, adopted.foreign.hold()?);
             if is_unseen {
                 adopted.record_use(&buffer)?;

@@ -154,6 +154,7 @@ fn k23_a_program_that_never_waits_or_polls_stays_bounded() {
 #[test]
 fn everything_drains_with_no_call_from_the_user() {
     setup()
+        .options(|it| it.idle_release(Some(Duration::ZERO)))
         .threaded()
         .on([Profile::Cuda, Profile::Pocl], |bench| {
             let ([home, away], releases) = (bench.queues(), Releases::default());

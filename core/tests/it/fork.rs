@@ -168,6 +168,7 @@ fn a_release_that_forks_ends_the_childs_pass_before_any_driver_call() {
         context.tether(on_drop(move || id.store(fork(), SeqCst)), Release::Prompt)?;
         context.tether(releases.value("later"), Release::Prompt)?;
         context.queue()?.alloc::<u8>(1)?;
+        drop(context);
         _ = maintenance.reap();
         let released = (releases.count(), device.counters().of(Call::ReleasePage));
         conclude(child.load(SeqCst), || assert_eq!(released, (0, 0)));

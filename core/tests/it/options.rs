@@ -2,7 +2,7 @@
 
 use gpu_tether::backend::{Adoption, Info, MemoryInfo, RawQueue, Scheme};
 use gpu_tether::{Builder, Context, Error, Ownership, Release, Result, StreamCache};
-use gpu_tether_mock::{Call, Device, Profile, hold};
+use gpu_tether_mock::{Device, Profile, hold};
 
 use crate::backends::{Bare, NO_MEMORY};
 use crate::support::*;
@@ -174,8 +174,7 @@ fn statistics_agree_with_the_driver_to_the_byte() {
         assert_eq!(stats.host.reserved_bytes, 0);
         assert_eq!((seen.device_bytes, seen.host_bytes), (0, 0));
         assert_eq!(stats.device.peak_reserved_bytes, seen.peak_device_bytes);
-        let windows = seen.of(Call::CreateWindow) + seen.of(Call::ReleaseWindow);
-        assert_eq!(stats.driver_memory_calls, seen.memory_calls + windows);
+        assert_eq!(stats.driver_memory_calls, seen.memory_calls);
         assert_eq!(stats.pending_submissions, 0);
         assert_eq!(stats.host_waits, 0);
         assert_eq!(stats.failed_releases, 0);

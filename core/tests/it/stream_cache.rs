@@ -123,13 +123,19 @@ fn a_wait_that_fails_lets_nothing_go() {
 }
 
 #[test]
-fn no_stream_borrows_the_rest_of_anothers_page_or_segment() {
-    Rig::each(|_, cache| {
-        let _kept = cache.alloc(BUDGET - 1024, 1, None)?;
-        shortage(cache.alloc(512, 2, None));
-        cache.alloc(512, 1, None)?;
-        Ok(())
-    });
+fn a_stream_gets_the_unused_rest_of_anothers_page_and_nothing_that_it_has_used() -> Test {
+    for (profile, is_shared) in [(Profile::Cuda, true), (Profile::CudaSegments, false)] {
+        let Rig { cache, .. } = Rig::new(profile, |it| it);
+        let _kept = cache.alloc(1024, 1, None)?;
+        let _other = cache.alloc(1024, 2, None)?;
+        assert_eq!(cache.usage()?.reserved_bytes == 2 * MIB, is_shared);
+        let used = cache.alloc(64 * MIB, 1, None)?.address();
+        for bytes in [512, MIB, 64 * MIB] {
+            let address = cache.alloc(bytes, 2, None)?.address();
+            assert!(address + bytes <= used || used + 64 * MIB <= address);
+        }
+    }
+    Ok(())
 }
 
 #[test]
@@ -417,14 +423,14 @@ fn beside_a_capture_a_stream_reuses_its_own_blocks_as_does_the_capture() {
 
 #[test]
 fn a_stream_moves_its_free_pages_while_few_old_mappings_are_left() -> Test {
-    let Rig { cache, .. } = Rig::new(Profile::Cuda, |it| it);
+    let Rig { cache, .. } = Rig::new(Profile::Cuda, |it| it.budget(12 * MIB));
     let (gap, _wall) = (
         cache.alloc(8 * MIB, 1, None)?,
         cache.alloc(2 * MIB, 1, None)?,
     );
     drop(gap);
     let larger = cache.alloc(10 * MIB, 1, None)?;
-    assert_eq!(cache.usage()?.reserved_bytes, 12 * MIB);
+    assert_eq!(cache.usage()?.shortages, 0);
     let texts = format!("{cache:?} {larger:?} {:?}", GraphPool::default());
     assert!(
         ["StreamCache {", "Block {", "GraphPool {"]
@@ -435,19 +441,17 @@ fn a_stream_moves_its_free_pages_while_few_old_mappings_are_left() -> Test {
 }
 
 #[test]
-fn a_slow_release_of_an_emptied_streams_pages_starts_no_collection() {
+fn an_emptied_streams_pages_serve_another_with_no_call_and_no_collection() -> Test {
     let rounds = Tally::default();
     let count = rounds.clone();
     let Rig { device, cache } = Rig::new(Profile::Cuda, |it| {
         it.budget(BUDGET).collect(move |_, _| _ = count.add())
     });
-    drop(cache.alloc(LARGE, 1, None).unwrap());
-    let alloc = || drop(cache.alloc(LARGE, 2, None).unwrap());
-    overtake(&device, Call::UnmapPage, alloc, || {
-        let calls = || cache.context().snapshot().unwrap().stalls;
-        eventually(|| calls().iter().any(|it| it.call == "trim"));
-    });
-    assert_eq!(rounds.get(), 0);
+    drop(cache.alloc(LARGE, 1, None)?);
+    let calls = device.counters().memory_calls;
+    cache.alloc(LARGE, 2, None)?;
+    assert_eq!((rounds.get(), device.counters().memory_calls), (0, calls));
+    Ok(())
 }
 
 #[test]

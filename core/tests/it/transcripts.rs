@@ -8,8 +8,13 @@ use crate::support::*;
 
 /// Takes the transcript without the pool's calls, and with each region reduced to its length.
 fn work(bench: &Bench) -> String {
-    let is_pools =
-        |call: Call| call.is_memory() || matches!(call, Call::CreateWindow | Call::ReleaseWindow);
+    let is_pools = |call: Call| {
+        call.is_memory()
+            || matches!(
+                call,
+                Call::CreateWindow | Call::ReleaseWindow | Call::ReserveRange | Call::ReleaseRange
+            )
+    };
     let transcript = bench.device.take_transcript_of(|call| !is_pools(call));
     let word = |word: &str| match word.split_once(':') {
         Some((place, len)) if place.contains('+') => format!("bytes:{len}"),

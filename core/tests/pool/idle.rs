@@ -64,7 +64,7 @@ fn memory_stays_until_its_period_has_ended() {
 #[test]
 fn a_busy_queue_keeps_an_eighth_more_than_it_used_in_the_period() {
     with_small_pages()
-        .options(|it| it.idle_release(Some(Duration::ZERO)))
+        .options(|it| it.budget(100 * PAGE).idle_release(Some(Duration::ZERO)))
         .once(|bench| {
             let [queue] = bench.queues();
             drop(pages(&queue, 100)?);
@@ -108,6 +108,29 @@ fn what_a_failed_allocation_gathered_goes_back_too() {
         bench.device.fail_nth(call, 3, severity);
         assert!(pages(&queue, 8).is_err());
         assert_eq!(bench.memory().free_bytes, 2 * PAGE);
+        rest(bench);
+        assert_eq!(bench.memory().reserved_bytes, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_queue_for_each_job_keeps_what_one_job_needs_and_then_nothing() {
+    let options =
+        |it: gpu_tether::Builder| it.budget(100 * PAGE).idle_release(Some(Duration::ZERO));
+    with_small_pages().options(options).once(|bench| {
+        drop(pages(&bench.queue()?, 100)?);
+        let _kept: Vec<_> = (0..6)
+            .map(|_| {
+                let queue = bench.queue().unwrap();
+                drop(pages(&queue, 16));
+                let result = queue.alloc::<u8>(0);
+                drop(queue);
+                _ = pass(bench);
+                result
+            })
+            .collect();
+        assert_eq!(bench.memory().reserved_bytes, 18 * PAGE);
         rest(bench);
         assert_eq!(bench.memory().reserved_bytes, 0);
         Ok(())

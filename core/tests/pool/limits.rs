@@ -261,13 +261,10 @@ fn the_collector_is_tried_before_a_release_that_stalls() {
 }
 
 #[test]
-fn among_many_queues_each_starts_with_a_share_of_the_addresses() {
+fn all_queues_share_one_range_of_addresses() {
     with_pages(8).once(|bench| {
-        // Four budgets of addresses, among eight queues, is four pages each.
-        let [queue, ..] = &bench.queues::<8>();
-        let _first = [pages(queue, 1)?, pages(queue, 3)?];
+        let _all = bench.queues::<8>().map(|it| pages(&it, 1).unwrap());
         assert_eq!(bench.calls(Call::ReserveRange), 1);
-        assert_eq!(bench.count([Call::ReserveRange], || pages(queue, 1)), [1]);
         Ok(())
     });
 }

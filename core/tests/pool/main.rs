@@ -8,11 +8,13 @@ mod hopeless;
 mod idle;
 mod limits;
 mod pages;
+mod paging;
 mod placement;
 mod reclaim;
 mod reference;
 mod retiring;
 mod segments;
+mod sharing;
 
 use gpu_tether::backend::Region;
 use gpu_tether::{Buffer, Queue, Result};

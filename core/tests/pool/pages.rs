@@ -1,11 +1,11 @@
 //! Virtual memory: free pages are remapped to where they are needed, with no host wait.
 
 use gpu_tether::backend::Severity;
-use gpu_tether::{Buffer, Queue};
-use gpu_tether_mock::{Call, hold};
+use gpu_tether::{Buffer, Context, Queue, Result};
+use gpu_tether_mock::{Call, Device, Profile, hold};
 
-use crate::support::{PATIENCE, Test, expect_first, fetch, filled};
-use crate::{PAGE, PAGE_CALLS, address, pages, with_pages, with_small_pages};
+use crate::support::{Bench, PATIENCE, Test, expect_first, fetch, filled, shortage};
+use crate::{PAGE, PAGE_CALLS, address, pages, with_pages};
 
 /// Leaves `count` free pages below a live one, so that anything larger lands on a hole.
 fn free_pages_behind_a_wall(queue: &Queue, count: usize) -> Test<Buffer<u8>> {
@@ -16,7 +16,7 @@ fn free_pages_behind_a_wall(queue: &Queue, count: usize) -> Test<Buffer<u8>> {
 
 #[test]
 fn a_hole_is_filled_with_free_pages_while_their_work_is_still_held() {
-    with_small_pages().once(|bench| {
+    with_pages(6).once(|bench| {
         let [queue] = bench.queues();
         let gate = hold(&queue)?;
         let _wall = free_pages_behind_a_wall(&queue, 4)?;
@@ -35,7 +35,7 @@ fn a_hole_is_filled_with_free_pages_while_their_work_is_still_held() {
 
 #[test]
 fn a_buffer_on_moved_pages_follows_their_last_use_on_any_queue() {
-    with_small_pages().once(|bench| {
+    with_pages(6).once(|bench| {
         let [queue, other] = bench.queues();
         let gate = hold(&queue)?;
         let _wall = free_pages_behind_a_wall(&queue, 4)?;
@@ -48,7 +48,7 @@ fn a_buffer_on_moved_pages_follows_their_last_use_on_any_queue() {
 
 #[test]
 fn pages_move_back_and_forth_with_no_driver_call() {
-    with_small_pages().once(|bench| {
+    with_pages(6).once(|bench| {
         let [queue] = bench.queues();
         let _gate = hold(&queue)?;
         let _wall = free_pages_behind_a_wall(&queue, 4)?;
@@ -67,71 +67,28 @@ fn pages_move_back_and_forth_with_no_driver_call() {
 #[test]
 fn an_address_whose_page_has_moved_is_remapped_only_after_its_work() {
     for is_held in [true, false] {
-        with_small_pages().once(|bench| {
+        with_pages(10).once(|bench| {
             let [queue] = bench.queues();
             let gate = hold(&queue)?;
             let wall = free_pages_behind_a_wall(&queue, 4)?;
-            let _moved = pages(&queue, 5)?;
             let wall_address = address(&queue, &wall)?;
+            // The driver seems full, so the pages move.
+            bench
+                .device
+                .fail_next(Call::CreatePage, Severity::OutOfMemory);
+            let _moved = pages(&queue, 5)?;
             if !is_held {
                 gate.open();
                 queue.event()?.wait()?;
             }
-            let next = pages(&queue, 4)?;
-            let (start, unmaps) = if is_held {
-                (wall_address + 6 * PAGE, 0)
-            } else {
-                (wall_address - 4 * PAGE, 4)
-            };
-            assert_eq!(address(&queue, &next)?, start);
-            assert_eq!(bench.calls(Call::UnmapPage), unmaps);
-            assert_eq!(bench.memory().reserved_bytes, 10 * PAGE);
+            drop(pages(&queue, 4)?);
+            bench.trim(PATIENCE)?;
+            assert_eq!(bench.calls(Call::UnmapPage), if is_held { 4 } else { 8 });
+            let start = address(&queue, &pages(&queue, 4)?)?;
+            assert_eq!(start < wall_address, !is_held);
             Ok(())
         });
     }
-}
-
-#[test]
-fn within_a_thirty_second_of_the_peak_the_pool_grows_rather_than_moves() {
-    with_small_pages().once(|bench| {
-        let [queue] = bench.queues();
-        let _large = pages(&queue, 120)?;
-        let _wall = free_pages_behind_a_wall(&queue, 3)?;
-        let mut kept = Vec::new();
-        // 128 pages will be in use, so 132 may be held.
-        assert_eq!(
-            bench.count(PAGE_CALLS, || pages(&queue, 7).map(|it| kept.push(it))),
-            [7, 7, 0, 0]
-        );
-        let _wall = pages(&queue, 4)?;
-        kept.clear();
-        // 133 will be, so 137 may be: of these 8 pages, 2 are new.
-        assert_eq!(
-            bench.count(PAGE_CALLS, || pages(&queue, 8).map(|it| kept.push(it))),
-            [2, 8, 0, 0]
-        );
-        Ok(())
-    });
-}
-
-#[test]
-fn idle_pages_move_between_queues_but_each_keeps_a_few() {
-    with_small_pages().once(|bench| {
-        let [first, second] = bench.queues();
-        drop(filled(&first, 20 * PAGE, 1u8)?);
-        assert_eq!(
-            bench.count(PAGE_CALLS, || pages(&second, 20)),
-            [4, 20, 0, 0]
-        );
-        let to_and_fro = || {
-            [&first, &second, &first]
-                .into_iter()
-                .try_for_each(|it| pages(it, 20).map(drop))
-        };
-        assert_eq!(bench.count(PAGE_CALLS, to_and_fro), [0; 4]);
-        assert_eq!(bench.memory().peak_reserved_bytes, 24 * PAGE);
-        Ok(())
-    });
 }
 
 #[test]
@@ -155,16 +112,98 @@ fn pages_that_another_queue_still_uses_are_taken_only_in_a_shortage() {
 }
 
 #[test]
-fn a_page_goes_back_only_with_its_last_mapping_in_any_arena() {
-    with_pages(9).once(|bench| {
+fn a_page_goes_back_only_with_its_last_mapping() {
+    with_pages(10).once(|bench| {
         let [first, second] = bench.queues();
         let _wall = free_pages_behind_a_wall(&first, 8)?;
-        drop(pages(&second, 8)?);
+        drop(pages(&second, 9)?);
         let calls = bench.count(PAGE_CALLS, || bench.trim(PATIENCE));
-        assert_eq!(calls, [0, 0, 16, 8]);
+        assert_eq!(calls, [0, 0, 17, 9]);
         assert_eq!(bench.memory().reserved_bytes, PAGE);
         assert_eq!(bench.device.counters().device_bytes, PAGE);
         Ok(())
+    });
+}
+
+#[test]
+fn a_page_that_could_not_be_moved_stays_where_it_was_and_follows_its_work() {
+    with_pages(6).once(|bench| {
+        let [queue, other] = bench.queues();
+        let _gate = hold(&queue)?;
+        let _wall = free_pages_behind_a_wall(&queue, 4)?;
+        bench.assert_fails_at(Call::MapPage, || pages(&queue, 5));
+        let mut again = None;
+        assert_eq!(
+            bench.count(PAGE_CALLS, || pages(&queue, 4).map(|it| again = Some(it))),
+            [0; 4]
+        );
+        assert!(!other.fill(&mut again.unwrap(), 2)?.poll()?);
+        Ok(())
+    });
+}
+
+#[test]
+fn addresses_whose_mapping_the_driver_kept_are_never_used_again() {
+    let device = Device::builder(Profile::Cuda).page_size(PAGE).build();
+    let context = Context::new(device.open()).unwrap();
+    let queue = context.queue().unwrap();
+    let place = || address(&queue, &pages(&queue, 1).unwrap()).unwrap();
+    let lost = place();
+    queue.event().unwrap().wait().unwrap();
+    device.fail_next(Call::UnmapPage, Severity::Plain);
+    context.trim(PATIENCE).unwrap();
+    assert_eq!(context.stats().unwrap().failed_releases, 1);
+    assert_eq!(place(), lost + PAGE);
+}
+
+/// Grows a result by a page at a time, and returns the most mappings that there were for each page. If
+/// it `is_tight`, the device never has more than the old and the new result need.
+fn grow_a_result(bench: &Bench, queue: &Queue, is_tight: bool) -> Result<(Buffer<u8>, u64)> {
+    let (mut result, mut most) = (queue.alloc(1)?, 0);
+    for step in 1..=200 {
+        let room = (2 * step * PAGE).max(bench.memory().reserved_bytes);
+        let foreign = bench.info().device.capacity - room;
+        bench
+            .device
+            .set_foreign_bytes(foreign * usize::from(is_tight));
+        result = queue.try_alloc(step * PAGE)?;
+        queue.fill(result.view_mut(..1)?, 1)?;
+        most = most.max(mappings_for_each_page(bench));
+    }
+    Ok((result, most))
+}
+
+fn mappings_for_each_page(bench: &Bench) -> u64 {
+    let [created, mapped, unmapped, released] = PAGE_CALLS.map(|it| bench.calls(it));
+    (mapped - unmapped).div_ceil(created - released)
+}
+
+#[test]
+fn a_result_that_grows_leaves_few_mappings_and_a_trim_leaves_one_for_each_page() {
+    for (is_tight, is_held) in [(false, true), (false, false), (true, false)] {
+        with_pages(1000).once(|bench| {
+            let [queue] = bench.queues();
+            let gate = is_held.then(|| hold(&queue)).transpose()?;
+            let (_result, most) = grow_a_result(bench, &queue, is_tight)?;
+            assert!((2..=6).contains(&most), "{most}");
+            drop(gate);
+            queue.event()?.wait()?;
+            bench.trim(PATIENCE)?;
+            assert_eq!(mappings_for_each_page(bench), 1);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn in_a_shortage_busy_pages_stop_moving_at_four_old_mappings_each_until_their_work_ends() {
+    with_pages(1000).once(|bench| {
+        let [queue] = bench.queues();
+        let gate = hold(&queue)?;
+        assert!(shortage(grow_a_result(bench, &queue, true)).waiting_can_help);
+        assert_eq!(mappings_for_each_page(bench), 5);
+        gate.open();
+        Ok(grow_a_result(bench, &queue, true).map(drop)?)
     });
 }
 

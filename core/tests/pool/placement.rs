@@ -22,7 +22,7 @@ fn gaps(queue: &Queue, sizes: &[usize]) -> Test<(Vec<usize>, Vec<Buffer<u8>>)> {
 #[test]
 fn a_request_takes_the_smallest_gap_that_holds_it() {
     // The middle three share a bin, and the others are bins and words of bins away.
-    let sizes = [512, 66_560, 65_792, 68_608, 90_112, 1 << 21];
+    let sizes = [512, 66_560, 65_792, 68_608, 90_112, 1 << 18];
     let wanted = [
         (1, 0),
         (513, 2),
@@ -90,27 +90,7 @@ fn a_gap_is_split_and_its_parts_coalesce_in_any_order() {
 }
 
 #[test]
-fn the_newest_buffer_is_given_again_with_no_lock_and_only_at_its_own_size() {
-    setup().once(|bench| {
-        let [queue] = bench.queues();
-        let first = address(&queue, &queue.alloc(1000)?)?;
-        let locks = gpu_tether::audit::locks_taken();
-        let again = queue.alloc(1000)?;
-        assert_eq!(gpu_tether::audit::locks_taken(), locks);
-        assert_eq!(address(&queue, &again)?, first);
-
-        drop(again);
-        let _shorter = queue.alloc::<u8>(999)?;
-        let memory = bench.memory();
-        assert_eq!(memory.live_bytes, 999);
-        assert_eq!(memory.padding_bytes, 25);
-        assert_eq!(memory.live_buffers, 1);
-        Ok(())
-    });
-}
-
-#[test]
-fn the_newest_buffer_is_not_given_again_while_another_queue_uses_it() {
+fn a_buffer_is_not_given_again_while_another_queue_uses_it() {
     setup().each(|bench| {
         let [queue, other] = bench.queues();
         let _gate = gpu_tether_mock::hold(&other)?;

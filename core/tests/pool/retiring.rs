@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use gpu_tether::backend::Severity;
-use gpu_tether::{Next, Result};
+use gpu_tether::Result;
 use gpu_tether_mock::{Call, Profile, hold};
 
 use crate::support::{MIB, PATIENCE, filled, read, setup};
@@ -52,21 +51,6 @@ fn each_part_of_a_split_block_follows_its_last_use() {
 }
 
 #[test]
-fn with_room_to_spare_a_block_fits_best_even_where_that_needs_a_page() {
-    with_small_pages().once(|bench| {
-        let [queue] = bench.queues();
-        let (small, _wall) = (pages(&queue, 1)?, pages(&queue, 1)?);
-        let (large, _end) = (pages(&queue, 2)?, pages(&queue, 1)?);
-        let best = address(&queue, &small)?;
-        drop(small);
-        bench.trim(PATIENCE)?;
-        drop(large);
-        assert_eq!(address(&queue, &pages(&queue, 1)?)?, best);
-        Ok(())
-    });
-}
-
-#[test]
 fn a_live_or_retired_buffer_keeps_an_arena_fitting_best() {
     for is_retired in [false, true] {
         setup().on([Profile::CudaSegments], |bench| {
@@ -81,51 +65,6 @@ fn a_live_or_retired_buffer_keeps_an_arena_fitting_best() {
             Ok(())
         });
     }
-}
-
-#[test]
-fn growth_within_the_margin_asks_nothing_about_other_queues() {
-    with_small_pages().once(|bench| {
-        let [queue, other] = bench.queues();
-        let (_live, _gate) = (pages(&other, 1)?, hold(&other)?);
-        drop(filled(&other, 1, 1u8)?);
-        let _small = other.alloc::<u8>(2)?;
-        assert_eq!(bench.count([Call::QueryFence], || pages(&queue, 200)), [0]);
-        Ok(())
-    });
-}
-
-#[test]
-fn the_reaper_lingers_over_a_queue_that_keeps_taking_one_buffer_again() {
-    setup().once(|bench| {
-        let [queue] = bench.queues();
-        let buffer = queue.alloc::<u8>(1)?;
-        bench.settle();
-        assert!((0..5).any(|_| bench.maintenance().reap() == Next::Idle));
-        drop(buffer);
-        let _again = queue.alloc::<u8>(1)?;
-        let next = bench.maintenance().reap();
-        assert_eq!(next, Next::After(Duration::from_millis(10)));
-        Ok(())
-    });
-}
-
-#[test]
-fn a_page_that_could_not_be_moved_goes_back_after_the_work_at_its_old_address() {
-    with_small_pages().once(|bench| {
-        let [queue] = bench.queues();
-        let gate = hold(&queue)?;
-        let (early, _wall) = (filled(&queue, PAGE, 1u8)?, pages(&queue, 1)?);
-        drop(early);
-        bench.device.fail_nth(Call::MapPage, 2, Severity::Plain);
-        assert!(pages(&queue, 2).is_err());
-        bench.settle();
-        assert_eq!(bench.calls(Call::ReleasePage), 0);
-        gate.open();
-        bench.settle();
-        assert_eq!(bench.calls(Call::ReleasePage), 1);
-        Ok(())
-    });
 }
 
 #[test]

@@ -27,22 +27,21 @@ fn small_buffers_share_a_segment_and_large_ones_get_their_own() {
 }
 
 #[test]
-fn new_segments_grow_with_the_arena_and_with_its_unusable_free_bytes() {
-    // With 960 MiB held: a thirty-second at least, the free bytes, and an eighth at most.
-    for (free, segment) in [(0, 24), (10, 60), (40, 120)] {
+fn new_segments_grow_with_the_pool_and_with_its_unusable_free_bytes() {
+    // With 960 MiB held: a 32nd more, four times the free bytes more, and an eighth in all or four requests.
+    for (free, request, segment) in [
+        (0, 12, 36),
+        (2, 12, 60),
+        (40, 12, 120),
+        (40, 50, 200),
+        (0, 50, 50),
+    ] {
         setup().on(PLAIN, |bench| {
             let [queue] = bench.queues();
-            let mut parts = Vec::new();
             drop(mib(&queue, 960)?);
-            for _ in 0..160 {
-                parts.push(Some(mib(&queue, 6)?));
-            }
-            parts
-                .iter_mut()
-                .step_by(2)
-                .take(free)
-                .for_each(|part| *part = None);
-            let _misfit = mib(&queue, 12)?;
+            let mut parts: Vec<_> = (0..160).map(|_| mib(&queue, 6).ok()).collect();
+            (parts.iter_mut().step_by(2).take(free)).for_each(|part| *part = None);
+            let _misfit = mib(&queue, request)?;
             assert_eq!(bench.memory().reserved_bytes, (960 + segment) * MIB);
             Ok(())
         });
@@ -111,26 +110,6 @@ fn at_the_budget_a_large_segment_is_remade_unless_that_would_wait_for_held_work(
 }
 
 #[test]
-fn an_idle_segment_moves_to_a_queue_that_needs_about_its_size() {
-    setup().on(WINDOWED, |bench| {
-        let [first, second] = bench.queues();
-        let gate = hold(&first)?;
-        drop(filled(&first, 64 * MIB, 1u8)?);
-        let _while_busy = mib(&second, 64)?;
-        assert_eq!(bench.calls(Call::CreateSegment), 2);
-        gate.open();
-        let _too_small = mib(&second, 6)?;
-        assert_eq!(bench.calls(Call::CreateSegment), 3);
-        let calls = [Call::CreateSegment, Call::CreateWindow];
-        assert_eq!(
-            bench.count(calls, || filled(&second, 64 * MIB, 2u8)),
-            [0, 0]
-        );
-        Ok(())
-    });
-}
-
-#[test]
 fn the_segments_of_a_dropped_queue_serve_later_queues_until_a_trim() {
     setup().on(PLAIN, |bench| {
         for _ in 0..3 {
@@ -165,37 +144,48 @@ fn a_job_that_is_run_again_finds_all_its_segments_and_windows() {
             bench.count(calls, || job().map(|again| assert_eq!(again, place))),
             [0, 0]
         );
-        assert_eq!(bench.count(calls, || mib(&queue, 20)), [0, 0]);
+        assert_eq!(bench.count(SEGMENT_CALLS, || mib(&queue, 20)), [0, 0]);
         Ok(())
     });
 }
 
 #[test]
-fn idle_windows_are_released_once_there_are_tens_of_thousands() {
+fn a_segment_keeps_few_idle_windows_with_no_help_from_the_reaper() {
     setup().on([Profile::Pocl], |bench| {
         let [queue] = bench.queues();
         let gate = hold(&queue)?;
         drop(mib(&queue, 8)?);
         let (busy, kept) = (filled(&queue, 8, 2u8)?, filled(&queue, 8, 1u8)?);
         drop(busy);
-        let mut sizes = (2..).map(|units| units * 128);
-        let mut churn = |count| {
-            sizes
-                .by_ref()
-                .take(count)
-                .try_for_each(|it| queue.alloc::<u8>(it).map(drop))
-        };
-        churn(32_767)?;
-        bench.settle();
-        assert_eq!(bench.calls(Call::ReleaseWindow), 0);
-        churn(1)?;
-        bench.settle();
-        // All but the live buffer's and the one that held work uses.
-        assert_eq!(WINDOW_CALLS.map(|call| bench.calls(call)), [32_771, 32_769]);
+        let windows = || bench.calls(Call::CreateWindow) - bench.calls(Call::ReleaseWindow);
+        let churn = |units: usize| queue.alloc::<u8>(units * 128).map(|_| windows());
+        let counts = (2..1000).map(churn).collect::<Result<Vec<_>>>()?;
+        // Three are in use: a live buffer's, one that held work uses, and the newest.
+        assert_eq!(
+            (counts.iter().min(), counts.iter().max()),
+            (Some(&3), Some(&70))
+        );
         gate.open();
         assert_eq!(fetch(&queue, &kept)?, [1; 8]);
         Ok(())
     });
+}
+
+#[test]
+fn the_reaper_releases_the_windows_that_many_dropped_buffers_leave() {
+    for (dropped, released) in [(74, 0), (75, 75)] {
+        setup().on([Profile::Pocl], |bench| {
+            let [queue] = bench.queues();
+            let mut all = (0..10 + dropped)
+                .map(|_| queue.alloc::<u8>(1))
+                .collect::<Result<Vec<_>>>()?;
+            bench.settle();
+            all.truncate(10);
+            bench.settle();
+            assert_eq!(bench.calls(Call::ReleaseWindow), released);
+            Ok(())
+        });
+    }
 }
 
 #[test]

@@ -23,14 +23,17 @@ fn pool() -> std::sync::Arc<Pool> {
 #[test]
 fn room_that_is_granted_is_nobody_elses_but_may_come_back() {
     let pool = pool();
-    pool.grant(500..=500, 1000).spend(500);
-    let grant = pool.grant(300..=300, 1000);
-    assert_eq!(pool.grant(0..=1000, 1000).bytes(), 200);
-    assert_eq!(pool.room(), 200);
+    let grant = |bytes| pool.grant(&mut pool.state.lock(), bytes);
+    let room = || pool.room(&pool.state.lock());
+    let mut spent = grant(600);
+    spent.spend(500);
+    drop(spent);
+    let grant = grant(300);
+    assert_eq!(room(), 200);
     pool.state.lock().reserved -= 500;
     let is_in_flux = || pool.stats().1;
     assert!(is_in_flux());
     drop(grant);
     assert!(!is_in_flux());
-    assert_eq!(pool.grant(0..=1000, 1000).bytes(), 1000);
+    assert_eq!(room(), 1000);
 }

@@ -5,3 +5,14 @@ mod blocks;
 mod budget;
 mod pages;
 mod segments;
+
+use crate::pool::span::{Chunk, Span, Zone};
+
+fn span(chunk: usize, offset: usize, size: usize) -> Span {
+    let chunk = Chunk::new(Zone::Main, chunk);
+    Span {
+        chunk,
+        offset,
+        size,
+    }
+}

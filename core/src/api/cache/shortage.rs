@@ -148,8 +148,7 @@ impl StreamCache {
         };
         self.state.lock().queues.retain(|_, it| !is_empty(it));
         // Segments do not move between streams here, so each goes back through the driver's own free.
-        // So do a forgotten queue's pages, and the caller's next try must not come too soon for them.
-        if pool.info().release_stalls || !arenas.is_empty() {
+        if pool.info().release_stalls {
             self.context.trim(Wait::forever())?;
         }
         device.bells().reaper.ring();

@@ -1,0 +1,73 @@
+//! The last use of each unit of an arena's free memory, where a unit is the smallest page or segment.
+//!
+//! A free block keeps only the latest tick of the blocks that it has joined. A queue that keeps reusing
+//! the start of a large block would make all of it seem busy for ever, and no other queue could have
+//! any. This table tells the parts apart. It is used under the arena's lock, and calls no driver.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::span::{Chunk, Span};
+use crate::timeline::Tick;
+
+/// How many units are kept together.
+const ROW: usize = 256;
+
+pub(super) struct LastUses {
+    /// The base-2 logarithm of the unit.
+    shift: u32,
+    rows: BTreeMap<(Chunk, usize), Box<[Tick; ROW]>>,
+}
+
+impl LastUses {
+    pub(super) fn new(unit: usize) -> Self {
+        Self {
+            shift: unit.ilog2(),
+            rows: BTreeMap::new(),
+        }
+    }
+
+    /// The rows that a span overlaps, each with the span's units in it.
+    fn rows_of(&self, span: Span) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
+        let (first, last) = (span.offset >> self.shift, (span.end() - 1) >> self.shift);
+        (first / ROW..last / ROW + 1).map(move |row| {
+            let start = row * ROW;
+            (
+                row,
+                first.saturating_sub(start)..(last - start + 1).min(ROW),
+            )
+        })
+    }
+
+    pub(super) fn note(&mut self, span: Span, tick: Tick) {
+        for (row, units) in self.rows_of(span) {
+            let row = self.rows.entry((span.chunk, row));
+            let row = row.or_insert_with(|| Box::new([Tick::NONE; ROW]));
+            (row[units].iter_mut()).for_each(|last| *last = tick.max(*last));
+        }
+    }
+
+    /// Each unit that a span overlaps, by number, with its last use.
+    fn units(&self, span: Span) -> impl Iterator<Item = (usize, Tick)> {
+        self.rows_of(span).flat_map(move |(row, units)| {
+            let ticks = self.rows.get(&(span.chunk, row));
+            units.map(move |it| (row * ROW + it, ticks.map_or(Tick::NONE, |all| all[it])))
+        })
+    }
+
+    /// No use of the span is later than this.
+    pub(super) fn of(&self, span: Span) -> Tick {
+        (self.units(span).map(|(_, tick)| tick).max()).unwrap_or_default()
+    }
+
+    /// The parts of a span that have no use later than `until`.
+    pub(super) fn parts(&self, span: Span, until: Tick) -> Vec<Span> {
+        let (mut parts, mut start) = (Vec::new(), span.offset);
+        for (unit, _) in self.units(span).filter(|&(_, tick)| tick > until) {
+            parts.extend(span.within(start, unit << self.shift));
+            start = (unit + 1) << self.shift;
+        }
+        parts.extend(span.within(start, span.end()));
+        parts
+    }
+}

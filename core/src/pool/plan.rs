@@ -1,0 +1,293 @@
+//! Decides where a new buffer goes and which pages it gets: new ones, or free ones that are moved there by
+//! mapping them a second time. `paging` says which to prefer. In a shortage every free page moves first.
+//!
+//! This only reads, under the locks of the arena and the pool.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use super::pages::Slot;
+use super::share::Part;
+use super::site::{self, Kind, Site};
+use super::span::Span;
+use super::{Arena, Request, State, Urgency, arena};
+
+/// At this many stale mappings for each page, those that no work uses are removed, and pages that work
+/// uses stay where they are (R10).
+const STALE_PER_PAGE: usize = 4;
+/// How many of the cheapest sites are tried.
+const SITES: usize = 32;
+
+#[derive(Default)]
+pub(super) struct Plan {
+    pub(super) buffer: Span,
+    /// The parts of it that are free blocks already.
+    pub(super) kept: Vec<Part>,
+    /// The stale slots to unmap first.
+    pub(super) unmaps: Vec<Span>,
+    pub(super) fills: Vec<Fill>,
+    /// The bytes of the new pages.
+    pub(super) created: usize,
+    /// A page that returns to a stale slot counts too. It needs no call, but it does take a plan.
+    pub(super) spent_on_moves: usize,
+}
+
+/// A page for some addresses.
+#[derive(Clone, Copy)]
+pub(super) struct Fill {
+    pub(super) to: Span,
+    /// Where it is now, unless it is new.
+    pub(super) from: Option<Part>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Failure {
+    /// It would take this many more bytes of pages.
+    Lacking(usize),
+    NoAddresses,
+}
+
+/// A page that lies wholly within one of the arena's free blocks.
+struct FreePage {
+    part: Part,
+    id: usize,
+    /// Whether it may get another mapping.
+    may_move: bool,
+}
+
+/// The pool's mappings.
+#[derive(Default)]
+struct Census {
+    pages: usize,
+    /// The bytes that are backed in the request's zone.
+    in_zone: usize,
+    /// How many stale slots work still uses, and the other stale ones.
+    in_use: usize,
+    unused: Vec<Span>,
+}
+
+pub(super) struct Planner<'a> {
+    pool: &'a State,
+    own: &'a arena::State,
+    request: Request,
+    is_shortage: bool,
+    census: Census,
+    /// The size of the smallest page, and that of a new one.
+    unit: usize,
+    page: usize,
+    /// How many bytes may be created rather than moved, and how many at all.
+    margin: usize,
+    room: usize,
+    /// How many calls moves may take.
+    calls: usize,
+    /// In the order in which they are taken.
+    free: Vec<FreePage>,
+}
+
+impl<'a> Planner<'a> {
+    /// For a buffer in `arena`, with at most `room` bytes of new pages.
+    pub(super) fn new(
+        arena: &Arena,
+        (own, pool): (&'a arena::State, &'a State),
+        request: Request,
+        urgency: Urgency,
+        room: usize,
+    ) -> Self {
+        let mut census = Census::default();
+        for (span, slot) in pool.space.slots() {
+            match slot {
+                Slot::Backed(_) => {
+                    census.pages += 1;
+                    census.in_zone += span.size * usize::from(span.chunk.zone() == request.zone);
+                }
+                Slot::Stale(..) if slot.is_unused() => census.unused.push(span),
+                Slot::Stale(..) => census.in_use += 1,
+                Slot::Claimed(_) | Slot::Lost(_) => {}
+            }
+        }
+        let (policy, is_shortage) = (arena.pool(), urgency == Urgency::Shortage);
+        let (margin, calls) = match is_shortage {
+            true => (0, usize::MAX),
+            false => (
+                policy.margin_left(pool),
+                policy.calls_left(pool, census.pages),
+            ),
+        };
+
+        // A queue with private memory cannot wait for the device, and its moves are few.
+        let (timeline, unit, mut free) = (arena.timeline(), policy.unit(), Vec::new());
+        let is_last_hope = is_shortage && timeline.has_private_memory();
+        let may_move_busy = census.in_use < STALE_PER_PAGE * census.pages || is_last_hope;
+        for block in own.blocks.at_least(unit).take_while(|_| calls > 0) {
+            for (span, page) in pool.space.pages_in(own.blocks[block].span()) {
+                let may_move = may_move_busy || timeline.has_completed(own.last_use(block, span));
+                let (part, id) = ((span, block), page.id());
+                free.push(FreePage { part, id, may_move });
+            }
+        }
+        // The largest take the fewest calls, and those in the smallest gaps are the least likely to be needed.
+        free.sort_by_key(|it| Reverse(it.part.0.size));
+        let page = policy.new_page(pool, census.in_zone + request.size);
+        Self {
+            pool,
+            own,
+            request,
+            is_shortage,
+            census,
+            unit,
+            page,
+            margin,
+            room,
+            calls,
+            free,
+        }
+    }
+
+    pub(super) fn plan(self) -> Result<Plan, Failure> {
+        let places = self.free.iter().map(|it| it.id).zip(0..).collect();
+        let pieces = site::pieces(
+            &self.pool.space,
+            &self.own.blocks,
+            self.request.zone,
+            &places,
+        );
+        let sites = site::sites(&pieces, self.request.size, self.page);
+        // Ample vacant addresses take pages of any size, and no pending work is in the way there.
+        let largest = self.free.first().map_or(self.unit, |it| it.part.0.size);
+        let is_open = |site: &&Site<'_>| {
+            let (piece, end) = (site.pieces[0], site.span.end());
+            piece.kind == Kind::Vacant && end + largest - self.unit <= piece.span.end()
+        };
+        let (open, mut failure) = (sites.iter().find(is_open), Failure::NoAddresses);
+        for &site in sites.iter().take(SITES).chain(open) {
+            match self.fill(site) {
+                Ok(plan) => return Ok(self.with_bounded_mappings(plan)),
+                Err(it) => failure = failure.min(it),
+            }
+        }
+        let free: usize = self
+            .free
+            .iter()
+            .filter(|it| it.may_move)
+            .map(|it| it.part.0.size)
+            .sum();
+        match open.is_none() && self.request.size <= free + self.room {
+            true => Err(Failure::NoAddresses),
+            false => Err(failure),
+        }
+    }
+
+    fn with_bounded_mappings(self, mut plan: Plan) -> Plan {
+        let Census {
+            pages,
+            in_use,
+            mut unused,
+            ..
+        } = self.census;
+        if in_use + unused.len() >= STALE_PER_PAGE * pages {
+            let planned = plan.fills.iter().map(|it| &it.to).chain(&plan.unmaps);
+            let planned: BTreeSet<_> = planned.collect();
+            unused.retain(|it| !planned.contains(it));
+            plan.unmaps.append(&mut unused);
+        }
+        plan
+    }
+
+    /// Finds pages for the addresses of a site that have none.
+    fn fill(&self, site: Site<'_>) -> Result<Plan, Failure> {
+        let (buffer, mut plan) = (site.span, Plan::default());
+        plan.buffer = buffer;
+        let is_within = |it: Span| it.overlaps(buffer);
+        let mut is_taken: Vec<_> = self.free.iter().map(|it| is_within(it.part.0)).collect();
+
+        // Pages return to the slots that still map them, and what is left are gaps.
+        let (mut gaps, mut stale) = (Vec::<Span>::new(), Vec::new());
+        for &site::Piece { span, kind } in site.pieces {
+            match kind {
+                Kind::Free(id) => {
+                    plan.kept
+                        .extend(span.within(buffer.offset, buffer.end()).map(|it| (it, id)));
+                }
+                Kind::Stale {
+                    is_free_at: Some(index),
+                    ..
+                } if is_within(span) && !is_taken[index] => {
+                    is_taken[index] = true;
+                    let from = Some(self.free[index].part);
+                    plan.fills.push(Fill { to: span, from });
+                    plan.spent_on_moves += 1;
+                }
+                Kind::Stale {
+                    is_unused: false, ..
+                } if is_within(span) => return Err(Failure::NoAddresses),
+                Kind::Stale {
+                    is_unused: false, ..
+                } => {}
+                Kind::Stale { .. } | Kind::Vacant => {
+                    stale.extend(Some(span).filter(|_| kind != Kind::Vacant));
+                    match gaps.last_mut().filter(|it| it.end() == span.offset) {
+                        Some(gap) => gap.size += span.size,
+                        None => gaps.push(span),
+                    }
+                }
+            }
+        }
+
+        let left = self
+            .free
+            .iter()
+            .zip(is_taken)
+            .filter(|(it, is_taken)| it.may_move && !is_taken);
+        let (mut left, mut lacking) = (left.map(|(it, _)| it.part).rev().collect(), 0);
+        let mut stale = stale.into_iter().peekable();
+        for gap in gaps.into_iter().filter(|&it| is_within(it)) {
+            let (start, end) = (gap.offset.max(buffer.offset), gap.end().min(buffer.end()));
+            let mut at = start;
+            while at < end {
+                let rest = gap.at(at, gap.end() - at);
+                let Some(fill) = self.next_page(&mut plan, &mut left, rest, end - at) else {
+                    lacking += (end - at).next_multiple_of(self.unit);
+                    break;
+                };
+                at = fill.to.end();
+                plan.fills.push(fill);
+            }
+            plan.unmaps
+                .extend(std::iter::from_fn(|| stale.next_if(|it| it.offset < at)));
+        }
+        plan.spent_on_moves += plan.unmaps.len();
+        match lacking {
+            0 => Ok(plan),
+            _ => Err(Failure::Lacking(lacking)),
+        }
+    }
+
+    /// Picks the page for the start of a `gap`, of which the buffer `needs` this much. It takes the last
+    /// of the `free` pages that fits.
+    fn next_page(
+        &self,
+        plan: &mut Plan,
+        free: &mut Vec<Part>,
+        gap: Span,
+        needs: usize,
+    ) -> Option<Fill> {
+        let room = self.room - plan.created;
+        let most = match self.is_shortage {
+            true => needs.next_multiple_of(self.unit).min(room).max(self.unit),
+            false => gap.size,
+        };
+        let size = self.page.min(1 << most.ilog2());
+        let may_move = plan.created + size > self.margin && plan.spent_on_moves < self.calls;
+        let fitting = free.partition_point(|it| it.0.size <= gap.size);
+        let (size, from) = if may_move && fitting > 0 {
+            plan.spent_on_moves += 1;
+            let from = free.remove(fitting - 1);
+            (from.0.size, Some(from))
+        } else {
+            plan.created += Some(size).filter(|&it| it <= room)?;
+            (size, None)
+        };
+        let to = gap.at(gap.offset, size);
+        Some(Fill { to, from })
+    }
+}

@@ -1,0 +1,167 @@
+//! How large pages are, and when the pool moves them rather than grow.
+
+use gpu_tether::{Buffer, Builder, Queue, Result};
+use gpu_tether_mock::Call;
+
+use crate::support::*;
+use crate::{PAGE_CALLS, pages, with_pages};
+
+const GIB: usize = 1024 * MIB;
+
+fn mib(queue: &Queue, count: usize) -> Result<Buffer<u8>> {
+    queue.alloc(count * MIB)
+}
+
+/// The size of the pages that a first request of this many MiB gets.
+fn page_for(bench: &Bench, count: usize) -> Result<usize> {
+    let _buffer = mib(&bench.queue()?, count)?;
+    Ok(bench.memory().reserved_bytes / bench.calls(Call::CreatePage) as usize / MIB)
+}
+
+#[test]
+fn pages_double_each_time_that_the_pool_grows_fourfold() {
+    for (request, page) in [
+        (38, 2),
+        (40, 4),
+        (158, 4),
+        (160, 8),
+        (640, 16),
+        (2560, 32),
+        (20_000, 32),
+    ] {
+        setup().once(|bench| Ok(assert_eq!(page_for(bench, request)?, page)));
+    }
+    setup().once(|bench| {
+        let [queue] = bench.queues();
+        let _most = mib(&queue, 2560)?;
+        assert_eq!(bench.count([Call::CreatePage], || mib(&queue, 64)), [2]);
+        Ok(())
+    });
+}
+
+#[test]
+fn pages_stay_smaller_under_a_budget_on_a_small_device_and_beside_other_users() {
+    let check = |setup: Setup<'_>, foreign, page| {
+        setup.once(|bench| {
+            bench.device.set_foreign_bytes(foreign);
+            Ok(assert_eq!(page_for(bench, 3200)?, page))
+        })
+    };
+    check(with_budget(8 * GIB - 1), 0, 2);
+    check(with_budget(16 * GIB), 0, 8);
+    check(setup().habits(|it| it.memory(4 * GIB)), 0, 8);
+    check(setup(), 72 * GIB, 16);
+}
+
+#[test]
+fn small_buffers_keep_no_large_page() {
+    let budgeted = |it: Builder| it.budget(64 * GIB);
+    for (setup, small) in [(setup(), 256 << 10), (setup().options(budgeted), 8 * MIB)] {
+        setup.once(|bench| {
+            let [queue] = bench.queues();
+            let pairs = (0..32).map(|_| Ok((mib(&queue, 200)?, queue.alloc::<u8>(small)?)));
+            let (large, _small): (Vec<_>, Vec<_>) = pairs.collect::<Result<_>>()?;
+            drop(large);
+            bench.trim(PATIENCE)?;
+            assert!(bench.memory().reserved_bytes < 33 * small);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn when_the_driver_is_full_either_zone_gets_the_others_pages_and_the_last_small_ones() {
+    setup().once(|bench| {
+        let [queue] = bench.queues();
+        let (large, small) = (mib(&queue, 3200)?, queue.alloc::<u8>(1)?);
+        bench.device.set_foreign_bytes(80 * GIB - 3208 * MIB);
+        drop((large, small));
+        drop(mib(&queue, 3208)?);
+        let _most = mib(&queue, 3207)?;
+        filled(&queue, 1, 1u8)?;
+        assert_eq!(bench.stats()?.host_waits, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn large_free_pages_move_past_a_hole_that_they_do_not_fit() {
+    setup().once(|bench| {
+        let [queue] = bench.queues();
+        let (hole, _wall) = (mib(&queue, 36)?, mib(&queue, 2)?);
+        let mut large = (0..120)
+            .map(|_| mib(&queue, 32))
+            .collect::<Result<Vec<_>>>()?;
+        drop(hole);
+        bench.trim(PATIENCE)?;
+        bench
+            .device
+            .set_foreign_bytes(80 * GIB - bench.memory().reserved_bytes);
+        // Each leaves a gap of just under two pages, with one whole page in it.
+        drop([110, 100].map(|at| large.drain(at..at + 2).collect::<Vec<_>>()));
+        let _kept = (mib(&queue, 64)?, mib(&queue, 40)?);
+        Ok(assert_eq!(bench.stats()?.host_waits, 0))
+    });
+}
+
+#[test]
+fn within_a_margin_of_the_most_ever_used_the_pool_grows_rather_than_moves() {
+    // The margin is 16 pages, and then a 32nd.
+    for (live, gap, created) in [(0, 16, 17), (0, 20, 17), (599, 19, 20), (599, 40, 21)] {
+        with_pages(2000).once(|bench| {
+            let [queue] = bench.queues();
+            let _live = pages(&queue, live)?;
+            let (early, _wall) = (pages(&queue, gap)?, pages(&queue, 5)?);
+            drop(early);
+            let calls = bench.count(PAGE_CALLS, || pages(&queue, gap + 1));
+            assert_eq!(calls, [created, gap as u64 + 1, 0, 0]);
+            Ok(())
+        });
+    }
+}
+
+/// Leaves all but the last of some growing buffers, each behind a wall. Returns the walls.
+fn outgrow_each_gap(queue: &Queue, sizes: std::ops::Range<usize>) -> Result<Vec<Buffer<u8>>> {
+    let walled = |count| mib(queue, 32 * count).and_then(|_gap| mib(queue, 32));
+    sizes.map(walled).collect()
+}
+
+#[test]
+fn moves_have_an_allowance_after_which_the_pool_grows_and_a_release_renews_it() {
+    setup().once(|bench| {
+        let [queue] = bench.queues();
+        for _ in 0..2 {
+            let before = PAGE_CALLS.map(|it| bench.calls(it));
+            let peak = |walls: &[_]| (100 + walls.len()) * 32 * MIB;
+            let early = outgrow_each_gap(&queue, 100..103)?;
+            assert!(bench.memory().reserved_bytes < peak(&early) * 11 / 10);
+            let late = outgrow_each_gap(&queue, 103..140)?;
+            let calls = [0, 1, 2].map(|it| bench.calls(PAGE_CALLS[it]) - before[it]);
+            assert_eq!(calls, [179, 820, 641]);
+            assert!(bench.memory().reserved_bytes > peak(&late) * 5 / 4);
+            drop((early, late));
+            bench.trim(PATIENCE)?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_program_that_repeats_itself_comes_to_need_no_call_and_no_plan() {
+    setup().once(|bench| {
+        let [queue] = bench.queues();
+        let sizes = [(700, 40), (900, 90), (1100, 10), (500, 300)];
+        let round = |alloc: &dyn Fn(usize) -> Option<Buffer<u8>>| {
+            let walled =
+                |&(gap, wall): &(usize, usize)| alloc(gap * MIB).and_then(|_gap| alloc(wall * MIB));
+            sizes
+                .iter()
+                .map(walled)
+                .collect::<Option<Vec<_>>>()
+                .is_some()
+        };
+        assert!((0..100).all(|_| round(&|it| queue.alloc(it).ok())));
+        assert!(round(&|it| queue.try_reuse(it)));
+        Ok(())
+    });
+}
