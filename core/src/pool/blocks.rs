@@ -87,7 +87,8 @@ pub(super) struct Blocks {
     entries: Vec<Block>,
     /// The head of the list of entries that describe no block.
     unused: BlockId,
-    heads: [BlockId; BINS],
+    /// Boxed, since it would not fit the stacks of loom's threads.
+    heads: Box<[BlockId; BINS]>,
     /// A bit for each bin that has a block.
     occupied: [u64; BINS / 64],
     /// By zone: the top, and the wall that follows it.
@@ -122,7 +123,7 @@ impl Blocks {
         Self {
             entries: vec![Block::new(Span::default())],
             unused: NONE,
-            heads: [NONE; BINS],
+            heads: vec![NONE; BINS].try_into().expect("it has that length"),
             occupied: [0; BINS / 64],
             tops: [NONE; 2],
             top_walls: [NONE; 2],

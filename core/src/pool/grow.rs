@@ -80,7 +80,7 @@ impl Arena {
         match self.pool().info.scheme {
             Scheme::Pages(_) => grow_pages::grow(self, queue, request, urgency, &survey),
             Scheme::Segments => {
-                let gathered = self.pool().gather(&survey.neighbours);
+                let gathered = self.pool().gather(&survey.neighbours, urgency);
                 let found = self.take_among(&mut self.state.lock(), gathered, request, urgency);
                 let create = || self.add_segment(self.calls(queue), request, urgency);
                 found.map_or_else(create, |it| Ok(Attempt::Got(it)))

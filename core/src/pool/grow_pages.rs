@@ -79,7 +79,7 @@ impl Growth<'_> {
         };
         let mut may_wait = is_shortage && self.queue.can_wait_for_others();
         loop {
-            let gathered = pool.gather(&self.survey.neighbours);
+            let gathered = pool.gather(&self.survey.neighbours, self.urgency);
             let mut state = arena.state.lock();
             if let Some(allocation) = arena.take_among(&mut state, gathered, request, self.urgency)
             {
@@ -116,12 +116,13 @@ impl Growth<'_> {
     }
 
     /// Adds a range of addresses. They are plentiful, but under `ulimit -v` the rest of the process needs
-    /// them too, and a range is sized by its request.
+    /// them too, and a range is sized by its request and the pool.
     fn reserve_addresses(&self) -> Result<()> {
         let (pool, page) = (self.arena.pool(), self.arena.pool().unit());
         let least = self.request.size.next_multiple_of(page);
         // With room to grow, or each larger request would need a range of its own.
-        let modest = least.saturating_mul(2).max(SMALLEST_RANGE * page);
+        let for_pool = (pool.reserved_bytes() / 8 / page).max(SMALLEST_RANGE) * page;
+        let modest = least.saturating_mul(2).max(for_pool);
         let ample = pool
             .budget
             .saturating_mul(4)

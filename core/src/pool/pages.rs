@@ -76,6 +76,9 @@ pub(super) struct AddressSpace {
     pub(super) ranges: Vec<Span>,
     /// By address.
     slots: BTreeMap<usize, Slot>,
+    /// The stretches of addresses that are not backed, so that a plan need not look at those that are.
+    holes: BTreeMap<usize, Span>,
+    page_count: usize,
     /// The driver calls that have gone into moving pages, since memory last went back to the driver.
     pub(super) spent_on_moves: usize,
     /// What the pool and the driver had together when that was last asked.
@@ -86,11 +89,26 @@ impl AddressSpace {
     pub(super) fn add_range(&mut self, zone: Zone, offset: usize, size: usize) {
         let newest = self.ranges.iter().map(|it| it.chunk.number()).max();
         let chunk = Chunk::new(zone, newest.map_or(0, |it| it + 1));
-        self.ranges.push(Span {
+        let range = Span {
             chunk,
             offset,
             size,
-        });
+        };
+        self.ranges.push(range);
+        self.holes.insert(offset, range);
+    }
+
+    pub(super) fn page_count(&self) -> usize {
+        self.page_count
+    }
+
+    pub(super) fn holes(&self) -> impl Iterator<Item = Span> {
+        self.holes.values().copied()
+    }
+
+    pub(super) fn backed_bytes(&self, zone: Zone) -> usize {
+        let size = |it: Span| it.size * usize::from(it.chunk.zone() == zone);
+        self.ranges.iter().copied().map(size).sum::<usize>() - self.holes().map(size).sum::<usize>()
     }
 
     /// Takes out the ranges in which nothing is mapped.
@@ -102,6 +120,7 @@ impl AddressSpace {
         let empty: Vec<_> = self.ranges.extract_if(.., is_empty).collect();
         for range in &empty {
             (self.slots).retain(|at, _| !(range.offset..range.end()).contains(at));
+            self.holes.remove(&range.offset);
         }
         empty
     }
@@ -112,8 +131,13 @@ impl AddressSpace {
         all.map(move |(&at, slot)| (span.at(at, slot.size()), slot))
     }
 
-    pub(super) fn slots(&self) -> impl Iterator<Item = (Span, &Slot)> {
-        self.ranges.iter().flat_map(|&range| self.slots_from(range))
+    /// Each stale slot with its page, and whether it may be unmapped.
+    pub(super) fn stale(&self) -> impl Iterator<Item = (Span, &Page, bool)> {
+        let slots = self.holes().flat_map(|hole| self.slots_from(hole));
+        slots.filter_map(|(span, slot)| match slot {
+            Slot::Stale(page, _) => Some((span, &**page, slot.is_unused())),
+            _ => None,
+        })
     }
 
     /// The pages that lie wholly within a backed span.
@@ -148,8 +172,17 @@ impl AddressSpace {
         });
         let mut claim = Claim::default();
         for span in spans {
-            let starts: Vec<_> = self.slots_from(span).map(|(at, _)| at.offset).collect();
-            (claim.slots).extend(starts.iter().filter_map(|it| self.slots.remove_entry(it)));
+            let inside: Vec<_> = self.slots_from(span).map(|(at, _)| at).collect();
+            for at in inside {
+                let slot = self
+                    .slots
+                    .remove(&at.offset)
+                    .expect("it has just been listed");
+                if let Slot::Backed(_) = slot {
+                    self.open_hole(at);
+                }
+                claim.slots.insert(at.offset, slot);
+            }
             self.slots.insert(span.offset, Slot::Claimed(span.size));
             claim.starts.push(span.offset);
         }
@@ -158,6 +191,36 @@ impl AddressSpace {
 
     pub(super) fn end_claim(&mut self, claim: Claim) {
         claim.starts.iter().for_each(|it| _ = self.slots.remove(it));
-        self.slots.extend(claim.slots);
+        for (at, slot) in claim.slots {
+            if let Slot::Backed(page) = &slot {
+                self.close_hole(at, page.size);
+            }
+            self.slots.insert(at, slot);
+        }
+    }
+
+    fn open_hole(&mut self, page: Span) {
+        let is_beside = |it: &&Span| it.chunk == page.chunk && it.end() >= page.offset;
+        let before = self.holes.range(..page.offset).next_back().map(|it| it.1);
+        let start = before.filter(is_beside).map_or(page.offset, |it| it.offset);
+        let after = self.holes.get(&page.end()).filter(is_beside).copied();
+        let end = after
+            .inspect(|it| _ = self.holes.remove(&it.offset))
+            .unwrap_or(page)
+            .end();
+        self.holes.insert(start, page.at(start, end - start));
+        self.page_count -= 1;
+    }
+
+    fn close_hole(&mut self, at: usize, size: usize) {
+        let (_, &hole) = self
+            .holes
+            .range(..=at)
+            .next_back()
+            .expect("claims lie in holes");
+        self.holes.remove(&hole.offset);
+        let rest = [hole.within(0, at), hole.within(at + size, usize::MAX)];
+        (self.holes).extend(rest.into_iter().flatten().map(|it| (it.offset, it)));
+        self.page_count += 1;
     }
 }

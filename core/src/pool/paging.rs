@@ -10,6 +10,7 @@
 //! soon calls the driver no more.
 
 use super::{Pool, State};
+use crate::sync::MODELLED;
 
 const LARGEST_PAGE: usize = 32 << 20;
 /// A pool that has reached the device's limit has at least this many pages, and at a budget this many.
@@ -21,7 +22,7 @@ const GROWTH: usize = 5;
 
 /// The margin is this fraction of the most ever used, and at least this many of the smallest pages.
 const MARGIN: usize = 32;
-const LEAST_MARGIN: usize = 16;
+const LEAST_MARGIN: usize = if MODELLED { 0 } else { 16 };
 /// The allowance, which creating pages counts against too: these calls, these for each four of the
 /// largest pages that the pool has room for, and these for each that is wasted beyond twice the margin.
 const FIRST_CALLS: usize = 256;

@@ -6,7 +6,6 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use super::pages::Slot;
 use super::share::Part;
 use super::site::{self, Kind, Site};
 use super::span::Span;
@@ -55,23 +54,13 @@ struct FreePage {
     may_move: bool,
 }
 
-/// The pool's mappings.
-#[derive(Default)]
-struct Census {
-    pages: usize,
-    /// The bytes that are backed in the request's zone.
-    in_zone: usize,
-    /// How many stale slots work still uses, and the other stale ones.
-    in_use: usize,
-    unused: Vec<Span>,
-}
-
 pub(super) struct Planner<'a> {
     pool: &'a State,
     own: &'a arena::State,
     request: Request,
     is_shortage: bool,
-    census: Census,
+    /// There are too many stale slots.
+    unmaps_all: bool,
     /// The size of the smallest page, and that of a new one.
     unit: usize,
     page: usize,
@@ -93,33 +82,24 @@ impl<'a> Planner<'a> {
         urgency: Urgency,
         room: usize,
     ) -> Self {
-        let mut census = Census::default();
-        for (span, slot) in pool.space.slots() {
-            match slot {
-                Slot::Backed(_) => {
-                    census.pages += 1;
-                    census.in_zone += span.size * usize::from(span.chunk.zone() == request.zone);
-                }
-                Slot::Stale(..) if slot.is_unused() => census.unused.push(span),
-                Slot::Stale(..) => census.in_use += 1,
-                Slot::Claimed(_) | Slot::Lost(_) => {}
-            }
-        }
+        let (space, pages) = (&pool.space, pool.space.page_count());
+        let in_use = space.stale().filter(|&(.., is_unused)| !is_unused).count();
         let (policy, is_shortage) = (arena.pool(), urgency == Urgency::Shortage);
         let (margin, calls) = match is_shortage {
             true => (0, usize::MAX),
-            false => (
-                policy.margin_left(pool),
-                policy.calls_left(pool, census.pages),
-            ),
+            false => (policy.margin_left(pool), policy.calls_left(pool, pages)),
         };
 
         // A queue with private memory cannot wait for the device, and its moves are few.
         let (timeline, unit, mut free) = (arena.timeline(), policy.unit(), Vec::new());
         let is_last_hope = is_shortage && timeline.has_private_memory();
-        let may_move_busy = census.in_use < STALE_PER_PAGE * census.pages || is_last_hope;
-        for block in own.blocks.at_least(unit).take_while(|_| calls > 0) {
-            for (span, page) in pool.space.pages_in(own.blocks[block].span()) {
+        let may_move_busy = in_use < STALE_PER_PAGE * pages || is_last_hope;
+        for block in own
+            .blocks
+            .at_least(policy.least_of_interest(pool, urgency))
+            .take_while(|_| calls > 0)
+        {
+            for (span, page) in space.pages_in(own.blocks[block].span()) {
                 let may_move = may_move_busy || timeline.has_completed(own.last_use(block, span));
                 let (part, id) = ((span, block), page.id());
                 free.push(FreePage { part, id, may_move });
@@ -127,13 +107,13 @@ impl<'a> Planner<'a> {
         }
         // The largest take the fewest calls, and those in the smallest gaps are the least likely to be needed.
         free.sort_by_key(|it| Reverse(it.part.0.size));
-        let page = policy.new_page(pool, census.in_zone + request.size);
+        let page = policy.new_page(pool, space.backed_bytes(request.zone) + request.size);
         Self {
             pool,
             own,
             request,
             is_shortage,
-            census,
+            unmaps_all: space.stale().count() >= STALE_PER_PAGE * pages,
             unit,
             page,
             margin,
@@ -177,18 +157,12 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn with_bounded_mappings(self, mut plan: Plan) -> Plan {
-        let Census {
-            pages,
-            in_use,
-            mut unused,
-            ..
-        } = self.census;
-        if in_use + unused.len() >= STALE_PER_PAGE * pages {
+    fn with_bounded_mappings(&self, mut plan: Plan) -> Plan {
+        if self.unmaps_all {
             let planned = plan.fills.iter().map(|it| &it.to).chain(&plan.unmaps);
-            let planned: BTreeSet<_> = planned.collect();
-            unused.retain(|it| !planned.contains(it));
-            plan.unmaps.append(&mut unused);
+            let planned: BTreeSet<_> = planned.copied().collect();
+            let unused = self.pool.space.stale().filter(|&(.., is_unused)| is_unused);
+            (plan.unmaps).extend(unused.map(|it| it.0).filter(|it| !planned.contains(it)));
         }
         plan
     }

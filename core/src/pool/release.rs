@@ -10,7 +10,6 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::calls::Calls;
-use super::pages::Slot;
 use super::share::remove;
 use super::{Pool, State};
 use crate::sync::Time;
@@ -85,12 +84,7 @@ impl Pool {
     pub(super) fn release_pages(&self, calls: Calls<'_>, keep: usize) {
         let mut guard = self.state.lock();
         let (mut goes, State { spare, space, .. }) = (leaving(&guard, keep), &mut *guard);
-        let stale = || {
-            space.slots().filter_map(|(span, slot)| match slot {
-                Slot::Stale(page, _) => Some((span, page.id(), slot.is_unused())),
-                _ => None,
-            })
-        };
+        let stale = || (space.stale()).map(|(span, page, is_unused)| (span, page.id(), is_unused));
         let in_use: BTreeSet<_> = stale().filter(|it| !it.2).map(|it| it.1).collect();
         let pages_of = |id| {
             space

@@ -17,12 +17,13 @@ use super::blocks::{Block, BlockId, Blocks};
 use super::sizing::Sizing;
 use super::span::{Chunk, Span, Zone};
 use crate::backend::{RawMemory, Region, Segment};
+use crate::sync::MODELLED;
 use crate::timeline::Tick;
 
 /// How many free blocks a search looks at in strict mode (see `sizing`).
 const STRICT_SEARCH: usize = 64;
 /// A segment has at most this many windows beyond twice those in use.
-const IDLE_WINDOWS: usize = 64;
+const IDLE_WINDOWS: usize = if MODELLED { 1 } else { 64 };
 const KNOWN: &str = "an arena knows the segments of its blocks";
 
 #[derive(Clone, Copy)]

@@ -11,12 +11,14 @@ use std::sync::Arc;
 use super::arena::State;
 use super::blocks::{BlockId, Blocks};
 use super::span::Span;
-use super::{Allocation, Arena, Pool, Request};
+use super::{Allocation, Arena, Pool, Request, Urgency};
 use crate::backend::Scheme;
 use crate::timeline::Tick;
 
 /// How many free blocks of one owner are considered for a request.
 const SEARCH: usize = 64;
+/// How many are considered for their pages, outside a shortage.
+const MOST_BLOCKS: usize = 4096;
 
 /// Part of a free block.
 pub(super) type Part = (Span, BlockId);
@@ -69,9 +71,22 @@ impl Pool {
                 || self.sizing.suits(request.size, free.size, segment()))
     }
 
-    /// Takes all the finished memory of these arenas, and all that is spare, that could join up.
-    pub(super) fn gather(&self, arenas: &[Arc<Arena>]) -> Vec<Span> {
-        let mut all: Vec<_> = arenas.iter().flat_map(|it| it.give_finished()).collect();
+    /// The smallest free block that an attempt to grow looks at, unless it lies at a wall. There are then
+    /// few of them, however many gaps there are.
+    pub(super) fn least_of_interest(&self, state: &super::State, urgency: Urgency) -> usize {
+        match urgency {
+            Urgency::Ordinary => self.unit().max(state.reserved / MOST_BLOCKS),
+            Urgency::Shortage => self.unit(),
+        }
+    }
+
+    /// Takes all the finished memory of these arenas that could join up, and all that is spare.
+    pub(super) fn gather(&self, arenas: &[Arc<Arena>], urgency: Urgency) -> Vec<Span> {
+        let least = self.least_of_interest(&self.state.lock(), urgency);
+        let mut all: Vec<_> = arenas
+            .iter()
+            .flat_map(|it| it.give_finished(least))
+            .collect();
         let spare = &mut self.state.lock().spare;
         let parts = spare.at_least(1).map(|id| (spare[id].span(), id)).collect();
         all.extend(remove(spare, parts));
@@ -151,11 +166,11 @@ impl Arena {
         self.timeline().is_keyed() && self.pool().info.scheme == Scheme::Segments
     }
 
-    /// Gives up the finished memory, but for small gaps between buffers, which can join nothing.
-    fn give_finished(&self) -> Vec<Span> {
+    /// Gives up the finished memory, but for gaps of under `least` between buffers, which can join nothing.
+    fn give_finished(&self, least: usize) -> Vec<Span> {
         let (completed, mut state) = (self.timeline().completed(), self.state.lock());
         state.wake_segments();
-        let blocks = state.blocks.large_or_at_walls(self.pool().unit());
+        let blocks = state.blocks.large_or_at_walls(least);
         let mut parts: Vec<_> = blocks.flat_map(|id| state.parts(id, completed)).collect();
         if let Some(segments) = state
             .segments
@@ -169,7 +184,7 @@ impl Arena {
 
     /// Makes the finished memory spare. Returns whether there was any.
     pub(super) fn spare_finished(&self) -> bool {
-        let spans = self.give_finished();
+        let spans = self.give_finished(self.pool().unit());
         let spare = &mut self.pool().state.lock().spare;
         spans.iter().for_each(|&it| _ = spare.add(it, Tick::NONE));
         !spans.is_empty()

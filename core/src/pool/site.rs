@@ -2,7 +2,7 @@
 //! together with the arena's free blocks beside those.
 //!
 //! This only reads, under the locks of the arena and the pool. It takes time in proportion to the
-//! pool's mappings, which are few because pages grow with the pool.
+//! pool's holes and stale mappings, which are few because pages grow with the pool.
 
 use std::collections::BTreeMap;
 
@@ -65,10 +65,10 @@ pub(super) fn pieces(
         all.extend(before.into_iter().chain([Piece { span, kind }]));
         all.extend(blocks.free_from(span.chunk, span.end()).map(free));
     };
-    for &range in space.ranges.iter().filter(|it| it.chunk.zone() == zone) {
-        let mut end = range.offset;
-        for (span, slot) in space.slots_from(range) {
-            (range.within(end, span.offset)).inspect(|&it| add(it, Kind::Vacant));
+    for hole in space.holes().filter(|it| it.chunk.zone() == zone) {
+        let mut end = hole.offset;
+        for (span, slot) in space.slots_from(hole) {
+            (hole.within(end, span.offset)).inspect(|&it| add(it, Kind::Vacant));
             end = span.end();
             if let Slot::Stale(page, _) = slot {
                 let (is_free_at, is_unused) =
@@ -84,7 +84,7 @@ pub(super) fn pieces(
                 }
             }
         }
-        (range.within(end, range.end())).inspect(|&it| add(it, Kind::Vacant));
+        (hole.within(end, hole.end())).inspect(|&it| add(it, Kind::Vacant));
     }
     all
 }

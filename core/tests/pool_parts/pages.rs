@@ -71,7 +71,26 @@ fn claimed_addresses_are_nobodys_site_and_keep_their_range() {
     let (mut space, ..) = layout(".x.");
     assert_eq!(space.take_empty_ranges(), [span(0, 0, 3)]);
     space.add_range(Zone::Main, 0, 3);
-    assert_eq!(space.slots().count(), 0);
+    assert_eq!(space.slots_from(span(0, 0, 3)).count(), 0);
+}
+
+#[test]
+fn holes_join_within_a_range_when_pages_leave() {
+    let (mut space, ..) = layout("s.lll.ll");
+    space.add_range(Zone::Main, 8, 2);
+    _ = space.claim(vec![span(0, 3, 2), span(0, 7, 1)]);
+    let holes = |it: &AddressSpace| Vec::from_iter(it.holes());
+    assert_eq!(
+        holes(&space),
+        [span(0, 0, 2), span(0, 3, 3), span(0, 7, 1), span(1, 8, 2)]
+    );
+    _ = space.claim(vec![span(0, 2, 1)]);
+    assert_eq!(holes(&space)[..2], [span(0, 0, 6), span(0, 7, 1)]);
+    assert_eq!(
+        [Zone::Main, Zone::Small].map(|it| space.backed_bytes(it)),
+        [1, 0]
+    );
+    assert_eq!(space.page_count(), 1);
 }
 
 #[test]

@@ -22,10 +22,6 @@ impl<T> Counted<T> {
         drop(count);
         Arc::into_inner(value)
     }
-
-    pub(crate) fn ptr_eq(this: &Self, other: &Self) -> bool {
-        Arc::ptr_eq(&this.value, &other.value)
-    }
 }
 
 impl<T> Clone for Counted<T> {

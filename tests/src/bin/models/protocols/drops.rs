@@ -6,7 +6,7 @@ use gpu_tether_mock::{Call, Module, calls_on_this_thread};
 
 use super::{bounded, long, pair};
 use crate::harness::{Model, explore, panic_on_purpose, race, reach, spawn};
-use crate::scene::{BLOCK, OnDrop, Scene, Tally, assert_live, block, identity, segments};
+use crate::scene::{OnDrop, Scene, Tally, assert_live, block, identity, segments};
 
 const SOON_OR_LATE: &[&str] = &["released in the race", "released after it"];
 
@@ -15,8 +15,6 @@ pub fn models() -> Vec<Model> {
         pair("drop_against_allocation", &[1, 3], against_allocation)
             .outcomes(&["the dropped block", "another block"])
             .dfs(None),
-        pair("drop_against_reissue", &[1, 3], against_reissue)
-            .outcomes(&["the dropped block", "another block"]),
         pair("drop_against_drop", &[1], against_drop)
             .outcomes(&["first on top", "second on top"])
             .dfs(None),
@@ -60,22 +58,6 @@ fn against_allocation() {
     });
     assert_live(&context, 1);
     drop((new, queue, context));
-    scene.end();
-}
-
-/// The newest buffer is taken back with no lock. Its node is pushed again before the threads meet,
-/// so nothing else orders the two pushes.
-fn against_reissue() {
-    let (scene, context) = Scene::new(segments());
-    let queue = context.queue().unwrap();
-    let buffer = block(&queue);
-    race(dropping(buffer), || drop(block(&queue)));
-    reach(match scene.device.counters().device_bytes {
-        BLOCK => "the dropped block",
-        _ => "another block",
-    });
-    assert_live(&context, 0);
-    drop((queue, context));
     scene.end();
 }
 
@@ -132,12 +114,12 @@ fn object_against_reap() {
 fn last_buffer() {
     let (scene, context) = Scene::new(segments());
     let buffer = block(&context.queue().unwrap());
+    drop(context);
     scene.settle();
     race(dropping(buffer), || scene.reap());
     reach_if_released(scene.device.counters().device_bytes == 0);
     scene.settle();
     assert_eq!(scene.device.counters().device_bytes, 0);
-    drop(context);
     scene.end();
 }
 

@@ -6,13 +6,9 @@ use gpu_tether_mock::{self as mock, Call};
 
 use super::long;
 use crate::harness::{Model, explore, race, reach, spawn};
-use crate::scene::{BLOCK, Crew, LEN, Scene, assert_live, block, expect, pages, segments};
-
-const MOVED: &[&str] = &[
-    "the page moved",
-    "the page was released",
-    "the page was in transit",
-];
+use crate::scene::{
+    BLOCK, Crew, LEN, Scene, assert_live, block, expect, identity, pages, segments,
+};
 
 pub fn models() -> Vec<Model> {
     let reuse = |name, body| {
@@ -26,14 +22,26 @@ pub fn models() -> Vec<Model> {
         reuse("reuse_at_home_after_use_away", || across(segments(), 1, 0)),
         reuse("reuse_of_a_segment_elsewhere", || across(segments(), 0, 1)),
         reuse("reuse_of_a_page_elsewhere", || across(pages(), 0, 1)),
-        long("page_move_against_trim", &[3, 6], 2, || {
-            page_move(Rival::Trim)
+        long("taking_a_page_against_trim", &[3, 6], 2, || {
+            take_page(Rival::Trim)
         })
-        .outcomes(MOVED),
-        long("page_move_against_arena_end", &[3, 5], 2, || {
-            page_move(Rival::ArenaEnd)
+        .outcomes(&[
+            "the page was taken",
+            "the page was released",
+            "the page was in transit",
+        ]),
+        long("taking_a_page_against_arena_end", &[3, 5], 2, || {
+            take_page(Rival::ArenaEnd)
         })
-        .outcomes(MOVED),
+        .outcomes(&["the page was taken", "the page was in transit"]),
+        long("page_move_against_trim", &[3, 5, 6], 2, page_move).outcomes(&[
+            "a page returned",
+            "pages were made again",
+            "the pages were in transit",
+        ]),
+        long("growth_against_growth", &[3, 9], 2, two_growths).outcomes(&["in order", "reversed"]),
+        long("window_eviction_against_trim", &[5, 6], 2, window_eviction)
+            .outcomes(&["the segment stayed", "the segment was released"]),
         long("pinned_reuse_against_completion", &[3], 2, pinned)
             .outcomes(&["the same block", "another block"]),
     ]
@@ -92,7 +100,7 @@ enum Rival {
 }
 
 /// One queue wants the only page, while the reaper takes it from another.
-fn page_move(rival: Rival) {
+fn take_page(rival: Rival) {
     let (scene, context) = Scene::with(pages(), Crew::Host, |it| it.budget(BLOCK));
     let (giver, taker) = (context.queue().unwrap(), context.queue().unwrap());
     drop(block(&taker));
@@ -109,7 +117,7 @@ fn page_move(rival: Rival) {
     );
     reach(
         match (&taken, scene.device.counters().of(Call::CreatePage)) {
-            (Ok(_), 1) => "the page moved",
+            (Ok(_), 1) => "the page was taken",
             (Ok(_), _) => "the page was released",
             (Err(Error::OutOfMemory(_)), _) => "the page was in transit",
             (Err(error), _) => panic!("{error}"),
@@ -121,6 +129,74 @@ fn page_move(rival: Rival) {
     assert_live(&context, 1);
     assert_eq!(scene.device.counters().peak_device_bytes, BLOCK);
     drop((taken, giver, taker, context));
+    scene.end();
+}
+
+/// A page is mapped at two addresses. One thread wants it back at the first, while a trim removes both.
+fn page_move() {
+    let (scene, context) = Scene::with(pages(), Crew::Host, |it| it.budget(3 * BLOCK));
+    let queue = context.queue().unwrap();
+    let (gap, wall) = (block(&queue), block(&queue));
+    drop(gap);
+    drop(queue.alloc::<u32>(2 * LEN).unwrap());
+    drop(wall);
+    let trimmer = context.clone();
+    let ((), taken) = race(
+        move || trimmer.trim(Wait::forever()).unwrap(),
+        || queue.try_alloc::<u32>(3 * LEN),
+    );
+    reach(
+        match (&taken, scene.device.counters().of(Call::CreatePage)) {
+            (Ok(_), 3) => "a page returned",
+            (Ok(_), _) => "pages were made again",
+            (Err(Error::OutOfMemory(_)), _) => "the pages were in transit",
+            (Err(error), _) => panic!("{error}"),
+        },
+    );
+    let mut taken = taken.unwrap_or_else(|_| queue.alloc(3 * LEN).unwrap());
+    overwrite(&queue, &mut taken);
+    drop(taken);
+    assert_live(&context, 0);
+    assert_eq!(scene.device.counters().peak_device_bytes, 3 * BLOCK);
+    drop((queue, context));
+    scene.end();
+}
+
+/// Two queues map pages in the one range that they share.
+fn two_growths() {
+    let (scene, context) = Scene::with(pages(), Crew::Host, |it| it.budget(3 * BLOCK));
+    let [queue, other] = [(); 2].map(|()| context.queue().unwrap());
+    let (first, rival) = (block(&queue), other.clone());
+    let (mut theirs, mut ours) = race(move || block(&rival), || block(&queue));
+    overwrite(&other, &mut theirs);
+    overwrite(&queue, &mut ours);
+    reach(
+        match identity(&queue, &ours).address < identity(&queue, &theirs).address {
+            true => "in order",
+            false => "reversed",
+        },
+    );
+    assert_live(&context, 3);
+    drop((first, ours, theirs, queue, other, context));
+    scene.end();
+}
+
+/// An allocation releases idle windows itself, while the reaper wants to release their segment.
+fn window_eviction() {
+    let (scene, context) = Scene::new(segments().windows(true));
+    let queue = context.queue().unwrap();
+    drop(block(&queue));
+    let trimmer = context.clone();
+    let ((), half) = race(
+        move || trimmer.trim(Wait::forever()).unwrap(),
+        || queue.alloc::<u32>(LEN / 2).unwrap(),
+    );
+    let calls = scene.device.counters();
+    assert_eq!(calls.of(Call::ReleaseWindow), 1);
+    reach(
+        ["the segment stayed", "the segment was released"][calls.of(Call::ReleaseSegment) as usize],
+    );
+    drop((half, queue, context));
     scene.end();
 }
 

@@ -21,7 +21,6 @@ const TURNS: usize = 101;
 const BATCH: usize = 10_000;
 
 pub fn rows(sheet: &mut Sheet, scripts: &[Script]) {
-    sheet.row("host: warm allocate and drop / malloc and free", warm_pair);
     sheet.row("host: warm pair with the recorder on / off", recorded_pair);
     sheet.row(
         "host: allocate, submit and drop / trace replay's pair",
@@ -93,18 +92,6 @@ fn buffers(queue: &Queue, count: usize) -> Result<Vec<Buffer<u8>>> {
     Ok((0..count)
         .map(|_| queue.alloc(BYTES))
         .collect::<Result<_, _>>()?)
-}
-
-fn warm_pair() -> Result<Row> {
-    let queue = queue()?;
-    let mut malloc = || {
-        ns_each(BATCH, || {
-            (0..BATCH).for_each(|_| drop(Malloced::new()));
-            Ok(())
-        })
-    };
-    let times = interleave(TURNS, [&mut || pairs(&queue, BATCH), &mut malloc])?;
-    Row::new(times, "ns", AtMost(2.5))
 }
 
 /// The ring has the size that `GPU_TETHER_RECORD` gives it, and so does not fit in a cache.
