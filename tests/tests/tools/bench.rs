@@ -10,11 +10,13 @@ fn bench(arguments: &[&str]) -> Output {
     runner().arg("bench").args(arguments).output().unwrap()
 }
 
+/// Of the rows that match, `count` have a target. The others are modelled times.
 #[track_caller]
 fn assert_met(filter: &str, count: usize) {
     let output = bench(&["--json", filter]);
     let rows = json_of(&output, 0);
-    let rows = rows.as_array().unwrap();
+    let (times, rows): (Vec<_>, Vec<_>) =
+        (rows.as_array().unwrap().iter()).partition(|row| row["met"].is_null());
     assert_eq!(rows.len(), count, "{}", stderr(&output));
     for row in rows {
         let [ours, baseline, ratio, target] =
@@ -22,17 +24,24 @@ fn assert_met(filter: &str, count: usize) {
         assert!((ours / baseline - ratio).abs() < 1e-9, "{row}");
         assert!(ratio <= target && row["met"] == true, "{row}");
     }
+    for row in times {
+        assert!(row["name"].as_str().unwrap().contains("modelled"), "{row}");
+    }
 }
 
 #[test]
-fn a_tight_budget_is_enough() {
-    assert_met("under a budget", 9);
+fn pages_meet_their_targets_for_memory_and_driver_calls() {
+    assert_met("memory: pages", 15);
 }
 
 #[test]
-fn a_second_replay_and_interleaved_queues_meet_their_targets() {
-    assert_met("driver calls of a second", 2);
-    assert_met("three queues", 2);
+fn segments_meet_their_memory_targets() {
+    assert_met("memory: segments", 10);
+}
+
+#[test]
+fn hard_patterns_stay_within_their_limits() {
+    assert_met("memory: pattern", 12);
 }
 
 #[test]
