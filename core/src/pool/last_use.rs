@@ -39,12 +39,24 @@ impl LastUses {
         })
     }
 
+    /// `tick` follows every earlier use of the span.
+    #[inline]
     pub(super) fn note(&mut self, span: Span, tick: Tick) {
-        for (row, units) in self.rows_of(span) {
-            let row = self.rows.entry((span.chunk, row));
-            let row = row.or_insert_with(|| Box::new([Tick::NONE; ROW]));
-            (row[units].iter_mut()).for_each(|last| *last = tick.max(*last));
+        for (number, units) in self.rows_of(span) {
+            let row = match self.rows.get_mut(&(span.chunk, number)) {
+                Some(row) => row,
+                None => self.add_row(span.chunk, number),
+            };
+            // The first and the last unit may hold other memory too.
+            let ends = [units.start, units.end - 1].map(|it| (it, tick.max(row[it])));
+            row[units].fill(tick);
+            ends.into_iter().for_each(|(unit, tick)| row[unit] = tick);
         }
+    }
+
+    #[cold]
+    fn add_row(&mut self, chunk: Chunk, number: usize) -> &mut Box<[Tick; ROW]> {
+        (self.rows.entry((chunk, number))).or_insert_with(|| Box::new([Tick::NONE; ROW]))
     }
 
     /// Each unit that a span overlaps, by number, with its last use.
