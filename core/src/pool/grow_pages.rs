@@ -77,7 +77,8 @@ impl Growth<'_> {
             true => self.calls.available_bytes()?,
             false => None,
         };
-        let mut may_wait = is_shortage && self.queue.can_wait_for_others();
+        // A second round takes more, for when large pages do not fit the cheapest site.
+        let mut rounds = 0..2 * usize::from(is_shortage && self.queue.can_wait_for_others());
         loop {
             let gathered = pool.gather(&self.survey.neighbours, self.urgency);
             let mut state = arena.state.lock();
@@ -106,7 +107,7 @@ impl Growth<'_> {
             match failure {
                 Failure::NoAddresses => self.reserve_addresses()?,
                 Failure::Lacking(bytes)
-                    if std::mem::take(&mut may_wait) && self.take_busy_pages(bytes)? => {}
+                    if rounds.next().is_some() && self.take_busy_pages(bytes)? => {}
                 Failure::Lacking(_) if is_shortage && room < allowed => {
                     return Ok(Attempt::DriverRefused);
                 }

@@ -80,6 +80,7 @@ impl Pool {
         if needed.is_some() {
             arenas.iter().for_each(|it| it.start_period());
         }
+        let needed = needed.map(|used| self.worth_keeping(used));
         let Some(keep) = is_trim.then_some(0).or(needed.filter(|&it| it < reserved)) else {
             return;
         };

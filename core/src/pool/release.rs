@@ -33,8 +33,8 @@ pub(super) struct IdlePeriod {
 }
 
 impl IdlePeriod {
-    /// If a period has just ended, returns how many bytes to keep. The timer stops when nothing has
-    /// changed or will, so an idle context uses no CPU.
+    /// If a period has just ended, returns the most that was used in it, or zero if nothing happened. The
+    /// timer stops when nothing has changed or will, so an idle context uses no CPU.
     pub(super) fn advance(&mut self, period: Duration, now: Time, usage: &Usage) -> Option<usize> {
         let Some(end) = self.ends else {
             self.ends = now.checked_add(period).filter(|_| usage.has_changed);
@@ -46,7 +46,7 @@ impl IdlePeriod {
         }
         let peak = self.peak.take();
         self.ends = (now.checked_add(period)).filter(|_| peak.is_some() || usage.will_change);
-        Some(peak.map_or(0, |it| it + it / 8))
+        Some(peak.unwrap_or(0))
     }
 }
 
@@ -57,6 +57,11 @@ fn leaving(state: &State, keep: usize) -> impl FnMut(usize) -> bool + use<> {
 }
 
 impl Pool {
+    /// How much is kept after a period in which this much was used. The last page of each zone is never full.
+    pub(super) fn worth_keeping(&self, used: usize) -> usize {
+        used + (used / 8).max(usize::from(used > 0) * 2 * self.unit())
+    }
+
     /// Releases spare segments, the largest first, down to `keep` bytes. Returns whether there were any.
     pub(super) fn release_segments(&self, calls: Calls<'_>, keep: usize) -> bool {
         let mut state = self.state.lock();

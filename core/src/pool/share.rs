@@ -108,9 +108,9 @@ impl Arena {
 
     /// Allocates from the finished memory of whichever of these arenas fits best.
     ///
-    /// A small request takes some more, for those that will follow. It leaves half, or two busy queues
-    /// would pass the same memory to and fro. A queue's first takes it all, so that a queue for each
-    /// job does not leave a part behind with each.
+    /// It takes more than it needs, so that this queue's next buffers lie together. It leaves half of the
+    /// rest, or two busy queues would pass the same memory to and fro. A queue's first request takes it all,
+    /// so that a queue for each job does not leave a part behind with each.
     pub(super) fn take_from(&self, others: &[Arc<Self>], request: Request) -> Option<Allocation> {
         let size = |it: &Self| Some(it.best_finished(&mut it.state.lock(), request)?.0.size);
         let sizes = others.iter().filter_map(|it| Some((size(it)?, it)));
@@ -120,9 +120,10 @@ impl Arena {
         let mut theirs = other.state.lock();
         let (free, id) = other.best_finished(&mut theirs, request)?;
         let more = (free.size - request.size) >> usize::from(!is_first);
-        let size =
-            (request.size + more).min(self.pool().unit()) & !(self.pool().info.alignment - 1);
-        let span = free.at(free.offset, size.max(request.size));
+        let span = free.at(
+            free.offset,
+            (request.size + more) & !(self.pool().info.alignment - 1),
+        );
         theirs.blocks.remove(vec![(span, id)]);
         drop(theirs);
 

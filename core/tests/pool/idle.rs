@@ -136,3 +136,19 @@ fn a_queue_for_each_job_keeps_what_one_job_needs_and_then_nothing() {
         Ok(())
     });
 }
+
+#[test]
+fn a_busy_queue_keeps_a_page_for_small_buffers_and_one_for_large() {
+    setup()
+        .options(|it| it.idle_release(Some(Duration::ZERO)))
+        .once(|bench| {
+            let [queue] = bench.queues();
+            drop(queue.alloc::<u8>(8 * MIB)?);
+            for _ in 0..6 {
+                drop((queue.alloc::<u8>(1)?, queue.alloc::<u8>(MIB)?));
+                _ = pass(bench);
+            }
+            assert_eq!(bench.memory().reserved_bytes, 6 * MIB);
+            Ok(())
+        });
+}
