@@ -16,7 +16,9 @@ const FEW: usize = 16;
 pub(super) struct Dependencies {
     /// Oldest first.
     list: VecDeque<Dependency>,
-    /// How many were left by the last compaction.
+    /// How many at the end have no submission between them, and how many of those were left by the
+    /// last compaction.
+    run: usize,
     kept: usize,
 }
 
@@ -50,9 +52,9 @@ impl Dependencies {
     }
 
     pub(super) fn prune(&mut self, completed: Tick) {
-        self.list
-            .drain(..self.list.partition_point(|it| it.from <= completed));
-        self.kept = self.kept.min(self.list.len());
+        while self.list.front().is_some_and(|it| it.from <= completed) {
+            self.list.pop_front();
+        }
     }
 
     pub(super) fn shrink(&mut self) {
@@ -60,21 +62,27 @@ impl Dependencies {
     }
 
     fn add(&mut self, dependency: Dependency) {
+        if self.list.back().is_none_or(|it| it.from != dependency.from) {
+            (self.run, self.kept) = (0, 0);
+        }
         self.list.push_back(dependency);
-        if self.list.len() > 2 * self.kept + FEW {
+        self.run += 1;
+        if self.run > 2 * self.kept + FEW {
             self.compact();
         }
     }
 
     /// Removes the waits that are met or repeated. With no submission between them, as under
-    /// `record_use`, waits would otherwise pile up (R10).
+    /// `record_use`, waits would otherwise pile up (R10). Back-pressure bounds the submissions.
     fn compact(&mut self) {
+        let mut run = (self.list).split_off(self.list.len().saturating_sub(self.run));
         let mut seen = BTreeSet::new();
-        self.list.retain(|wait| {
+        run.retain(|wait| {
             let unmet = wait.unmet();
             unmet.is_some_and(|(timeline, tick)| seen.insert((timeline.id, tick)))
         });
-        self.kept = self.list.len();
+        (self.run, self.kept) = (run.len(), run.len());
+        self.list.append(&mut run);
     }
 }
 
@@ -112,5 +120,19 @@ mod tests {
             all.list.len()
         });
         assert_eq!(lengths.max(), Some(FEW));
+    }
+
+    #[test]
+    fn compaction_passes_only_the_waits_since_the_last_submission() {
+        let mut all = Dependencies::default();
+        for from in (1..=100).chain([101; FEW + 1]).map(Tick) {
+            let (timeline, tick) = (Weak::new(), Tick(1));
+            all.add(Dependency {
+                from,
+                timeline,
+                tick,
+            });
+        }
+        assert_eq!(all.list.len(), 100);
     }
 }

@@ -247,7 +247,12 @@ impl State {
     }
 
     pub(super) fn fence_from(&mut self, tick: Tick) -> Option<&mut Fence> {
-        let index = self.fences.partition_point(|fence| fence.tick < tick);
+        // Nearly every tick has a fence, so the distance from the oldest is usually its place.
+        let guess = tick.0.saturating_sub(self.fences.front()?.tick.0) as usize;
+        let index = match self.fences.get(guess) {
+            Some(fence) if fence.tick == tick => guess,
+            _ => self.fences.partition_point(|fence| fence.tick < tick),
+        };
         self.fences.get_mut(index)
     }
 }

@@ -48,11 +48,17 @@ impl QueueHandle {
         if !self.captures_same_graph_as(other) {
             return Err(Error::Capturing);
         }
-        other.ensure_fence(tick)?;
-        // SAFETY: the fence is in use, and the handle keeps this native queue alive.
-        let waited = other.with_fence("wait_for_fence", tick, |backend, raw| unsafe {
-            backend.wait_for_fence(self.raw, raw)
-        })?;
+        let wait = || {
+            // SAFETY: the fence is in use, and the handle keeps this native queue alive.
+            other.with_fence("wait_for_fence", tick, |backend, raw| unsafe {
+                backend.wait_for_fence(self.raw, raw)
+            })
+        };
+        let mut waited = wait()?;
+        if waited.is_none() {
+            other.ensure_fence(tick)?;
+            waited = wait()?;
+        }
         self.note_dependency(other, tick);
         // Pending fences are removed only if an adopted queue is dropped in the middle of a capture.
         match waited {
