@@ -97,7 +97,7 @@ impl OpenCl {
         }
         let raw = Queue::into_raw(Handle(queue), self.device().compiles());
         // SAFETY: made just above. Its owner enqueues unseen, so each fence must be a marker.
-        unsafe { Queue::from_raw(raw) }.expose();
+        unsafe { Queue::from_raw(raw) }.expose()?;
         Ok(raw)
     }
 

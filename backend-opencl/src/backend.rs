@@ -1,7 +1,8 @@
 //! The [`Backend`] trait in terms of OpenCL calls.
 
+use std::mem::ManuallyDrop;
 use std::ptr;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 
 use gpu_tether::backend::{
     Adoption, Backend, DriverResult, Info, MemoryInfo, MemoryKind, RawFence, RawMemory, RawQueue,
@@ -10,12 +11,14 @@ use gpu_tether::backend::{
 use gpu_tether::{Error, Ownership, Release, Result};
 use opencl3::command_queue as cl;
 use opencl3::context::context::{CL_CONTEXT_PLATFORM, release_context};
+use opencl3::error_codes::CL_SUCCESS;
 use opencl3::types::{CL_NON_BLOCKING, cl_context_properties};
 
 use crate::error::failed;
+use crate::log::Trace;
 use crate::memory::{self, HOST_ALIGNMENT, Staging, native};
 use crate::notices::Notices;
-use crate::queue::{Fence, Queue};
+use crate::queue::Queue;
 use crate::sub_buffers::{self, SubBuffer};
 use crate::{Device, Handle, devices};
 
@@ -33,6 +36,8 @@ pub struct OpenCl {
     /// Whether the context came from somebody else, who may go on using it.
     pub(crate) is_shared: bool,
     released: AtomicBool,
+    /// Queries release events, and the next release of a fence tells of a refusal's code (R11).
+    refused_release: AtomicI32,
 }
 
 impl OpenCl {
@@ -99,6 +104,7 @@ impl OpenCl {
             context_release,
             is_shared: false,
             released: AtomicBool::new(false),
+            refused_release: AtomicI32::new(CL_SUCCESS),
         })
     }
 
@@ -170,29 +176,41 @@ unsafe impl Backend for OpenCl {
 
     unsafe fn record_fence(&self, queue: RawQueue) -> DriverResult<RawFence> {
         // SAFETY: the core passes a live queue, and releases it after its fences.
-        unsafe { Fence::record(queue) }
+        unsafe { Queue::from_raw(queue) }
+            .record_fence()
+            .map(Trace::into_raw)
     }
 
     unsafe fn query_fence(&self, fence: RawFence) -> DriverResult<bool> {
-        // SAFETY: the core passes a live fence.
-        let is_complete = unsafe { Fence::from_raw(fence) }.query()?;
+        let refused = |code| self.refused_release.store(code, Ordering::SeqCst);
+        // SAFETY: the core passes a live fence, and releases its queue after it.
+        let is_complete = unsafe {
+            match Trace::from_raw(fence)
+                .upgrade()
+                .map(|it| (it.queue(), it.number()))
+            {
+                Some((queue, number)) => Queue::from_raw(queue).read(number, refused)?,
+                None => true,
+            }
+        };
         // Afterwards, so that a notice that came as the work ended is not missed.
         self.check_notices().map(|()| is_complete)
     }
 
     unsafe fn wait_for_fence(&self, queue: RawQueue, fence: RawFence) -> DriverResult {
         // SAFETY: the core passes a live queue and fence. Recording the fence flushed its queue.
-        unsafe {
-            let events = [Fence::from_raw(fence).command.event()];
-            Queue::from_raw(queue).enqueue("clEnqueueBarrierWithWaitList", |queue| {
-                cl::enqueue_barrier_with_wait_list(queue, 1, events.as_ptr())
-            })
-        }
+        let (queue, fence) = unsafe { (Queue::from_raw(queue), Trace::from_raw(fence)) };
+        fence.upgrade().map_or(Ok(()), |it| queue.wait_for(it))
     }
 
     unsafe fn release_fence(&self, fence: RawFence) -> DriverResult {
         // SAFETY: the core releases a fence once.
-        unsafe { Fence::release(fence) }
+        drop(ManuallyDrop::into_inner(unsafe { Trace::from_raw(fence) }));
+        let take = |code| (code != CL_SUCCESS).then_some(CL_SUCCESS);
+        match (self.refused_release).fetch_update(Ordering::SeqCst, Ordering::SeqCst, take) {
+            Ok(code) => Err(failed("clReleaseEvent")(code)),
+            Err(_) => Ok(()),
+        }
     }
 
     unsafe fn upload(
@@ -209,7 +227,7 @@ unsafe impl Backend for OpenCl {
         } = destination;
         // SAFETY: the core passes live handles, and keeps `source` as it is until the copy ends.
         unsafe {
-            Queue::from_raw(queue).enqueue("clEnqueueWriteBuffer", |queue| {
+            Queue::from_raw(queue).enqueue("clEnqueueWriteBuffer", |queue, count, waits| {
                 let (memory, source) = (native(memory), source.cast());
                 cl::enqueue_write_buffer(
                     queue,
@@ -218,8 +236,8 @@ unsafe impl Backend for OpenCl {
                     offset,
                     len,
                     source,
-                    0,
-                    ptr::null(),
+                    count,
+                    waits,
                 )
             })
         }
@@ -239,7 +257,7 @@ unsafe impl Backend for OpenCl {
         } = source;
         // SAFETY: the core passes live handles, and leaves `destination` alone until the copy ends.
         unsafe {
-            Queue::from_raw(queue).enqueue("clEnqueueReadBuffer", |queue| {
+            Queue::from_raw(queue).enqueue("clEnqueueReadBuffer", |queue, count, waits| {
                 let (memory, to) = (native(memory), destination.cast());
                 cl::enqueue_read_buffer(
                     queue,
@@ -248,8 +266,8 @@ unsafe impl Backend for OpenCl {
                     offset,
                     len,
                     to,
-                    0,
-                    ptr::null(),
+                    count,
+                    waits,
                 )
             })
         }
@@ -263,7 +281,7 @@ unsafe impl Backend for OpenCl {
         );
         // SAFETY: the core passes live handles, and ranges of one length that do not overlap.
         unsafe {
-            Queue::from_raw(queue).enqueue("clEnqueueCopyBuffer", |queue| {
+            Queue::from_raw(queue).enqueue("clEnqueueCopyBuffer", |queue, count, waits| {
                 cl::enqueue_copy_buffer(
                     queue,
                     from,
@@ -271,8 +289,8 @@ unsafe impl Backend for OpenCl {
                     source.offset,
                     destination.offset,
                     len,
-                    0,
-                    ptr::null(),
+                    count,
+                    waits,
                 )
             })
         }
@@ -288,7 +306,7 @@ unsafe impl Backend for OpenCl {
         let (bytes, size) = (pattern.as_ptr().cast(), pattern.len());
         // SAFETY: the core passes live handles, and the driver copies the pattern before returning.
         unsafe {
-            Queue::from_raw(queue).enqueue("clEnqueueFillBuffer", |queue| {
+            Queue::from_raw(queue).enqueue("clEnqueueFillBuffer", |queue, count, waits| {
                 cl::enqueue_fill_buffer(
                     queue,
                     native(memory),
@@ -296,8 +314,8 @@ unsafe impl Backend for OpenCl {
                     size,
                     offset,
                     len,
-                    0,
-                    ptr::null(),
+                    count,
+                    waits,
                 )
             })
         }

@@ -45,9 +45,9 @@ impl Command {
     }
 
     /// Drops it, and tells of a refusal.
-    pub(crate) fn release(self) -> DriverResult {
+    pub(crate) fn release(self) -> Result<(), cl_int> {
         // SAFETY: this value owned the reference, and its destructor does not run.
-        unsafe { release_event(ManuallyDrop::new(self).event()) }.map_err(failed("clReleaseEvent"))
+        unsafe { release_event(ManuallyDrop::new(self).event()) }
     }
 }
 

@@ -15,8 +15,9 @@ use opencl3::event::{CL_QUEUED, CL_RUNNING, CL_SUBMITTED};
 use parking_lot::Mutex;
 
 use crate::Grid;
+use crate::command::Command;
 use crate::kernel::Entry;
-use crate::queue::Fence;
+use crate::log::Trace;
 
 /// How long exit waits for a launch whose turn has not come. What is ahead of it may never end.
 const FOR_A_TURN: Duration = Duration::from_secs(1);
@@ -70,7 +71,7 @@ static LAUNCHES: Mutex<Launches> = Mutex::new(Launches {
 /// The process's launches that may be compiled.
 struct Launches {
     /// Oldest first. Each queue lets go of its own once they have succeeded.
-    enqueued: Vec<Weak<Fence>>,
+    enqueued: Vec<Trace>,
     tickets: usize,
     /// The thread that is in `exit`. Its handlers may still launch, as they come before or after a
     /// destructor. Another thread's launch would race with one.
@@ -91,10 +92,10 @@ impl Ticket {
         Ok(Self(()))
     }
 
-    pub(crate) fn redeem(self, launch: Weak<Fence>) {
+    pub(crate) fn redeem(self, launch: Trace) {
         let enqueued = &mut LAUNCHES.lock().enqueued;
         if enqueued.len() == enqueued.capacity() {
-            enqueued.retain(|it| it.strong_count() > 0);
+            enqueued.retain(|it| !it.is_gone());
             enqueued.reserve(enqueued.len());
         }
         enqueued.push(launch);
@@ -129,7 +130,7 @@ struct Sight {
 fn wait_for_compiler() {
     let mut launches = LAUNCHES.lock();
     launches.exiting = Some(this_thread());
-    if launches.tickets == 0 && launches.enqueued.iter().all(|it| it.strong_count() == 0) {
+    if launches.tickets == 0 && launches.enqueued.iter().all(Trace::is_gone) {
         return;
     }
     drop(launches);
@@ -167,8 +168,8 @@ fn look() -> Sight {
     drop(launches);
     let (mut is_submitted, mut is_running) = (false, false);
     // Newest first: following a driver that holds each query up would make one look last for ever.
-    for launch in enqueued.iter().rev().filter_map(Weak::upgrade) {
-        match launch.command.status() {
+    for launch in enqueued.iter().rev().filter_map(Trace::upgrade) {
+        match launch.with_command(Command::status) {
             Ok(CL_QUEUED) => left += 1,
             Ok(CL_SUBMITTED) => (left, is_submitted) = (left + 1, true),
             Ok(CL_RUNNING) => is_running = true,

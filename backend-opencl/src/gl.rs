@@ -5,8 +5,6 @@
 
 mod window_system;
 
-use std::ptr;
-
 use cl3::gl::{CL_GL_CONTEXT_KHR, create_from_gl_buffer};
 use cl3::gl::{enqueue_acquire_gl_objects, enqueue_release_gl_objects};
 use gpu_tether::backend::{DriverResult, GlSharing, RawMemory, RawQueue, Region};
@@ -132,8 +130,8 @@ unsafe impl GlSharing for Sharing {
         self.window_system.finish().ok_or_else(no_gl_context)?;
         // SAFETY: the core passes live handles, and GL has finished with the buffer.
         unsafe {
-            Queue::from_raw(queue).enqueue("clEnqueueAcquireGLObjects", |queue| {
-                enqueue_acquire_gl_objects(queue, 1, &memory, 0, ptr::null())
+            Queue::from_raw(queue).enqueue("clEnqueueAcquireGLObjects", |queue, count, waits| {
+                enqueue_acquire_gl_objects(queue, 1, &memory, count, waits)
             })
         }?;
         Ok(Region {
@@ -146,8 +144,8 @@ unsafe impl GlSharing for Sharing {
     unsafe fn release(&self, queue: RawQueue, buffer: RawMemory) -> DriverResult {
         // SAFETY: the core passes live handles, and the buffer is acquired.
         unsafe {
-            Queue::from_raw(queue).enqueue("clEnqueueReleaseGLObjects", |queue| {
-                enqueue_release_gl_objects(queue, 1, &native(buffer), 0, ptr::null())
+            Queue::from_raw(queue).enqueue("clEnqueueReleaseGLObjects", |queue, count, waits| {
+                enqueue_release_gl_objects(queue, 1, &native(buffer), count, waits)
             })
         }
     }

@@ -3,8 +3,9 @@
 //! A `cl_kernel` holds its arguments, so two launches cannot share one. Each launch borrows an
 //! object of its own, and a new one is made when all are out. No launch waits for another (R2).
 
-use std::ffi::CString;
+use std::ffi::{CString, c_void};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
 use std::{fmt, ptr};
 
 use gpu_tether::backend::{ArgKind, DriverResult};
@@ -12,7 +13,7 @@ use gpu_tether::{Arg, Error, Result, Submission};
 use opencl3::command_queue::enqueue_nd_range_kernel;
 use opencl3::error_codes::CL_INVALID_ARG_SIZE;
 use opencl3::kernel::{self as cl, get_kernel_info};
-use opencl3::types::{cl_mem, cl_uint};
+use opencl3::types::{cl_kernel, cl_mem, cl_uint};
 use parking_lot::Mutex;
 
 use crate::error::failed;
@@ -93,19 +94,23 @@ impl Kernel {
         // SAFETY: a submission keeps its queue alive. Every argument was set above, both arrays have
         // `items.len()` sizes, and the caller answers for what the kernel does.
         unsafe {
-            Queue::from_raw(submission.raw_queue()).launch(&self.entry, &grid, |queue| {
-                let (kernel, dimensions) = (object.kernel.0, items.len() as cl_uint);
-                enqueue_nd_range_kernel(
-                    queue,
-                    kernel,
-                    dimensions,
-                    ptr::null(),
-                    items.as_ptr(),
-                    group,
-                    0,
-                    ptr::null(),
-                )
-            })?;
+            Queue::from_raw(submission.raw_queue()).launch(
+                &self.entry,
+                &grid,
+                |queue, count, waits| {
+                    let (kernel, dimensions) = (object.kernel.0, items.len() as cl_uint);
+                    enqueue_nd_range_kernel(
+                        queue,
+                        kernel,
+                        dimensions,
+                        ptr::null(),
+                        items.as_ptr(),
+                        group,
+                        count,
+                        waits,
+                    )
+                },
+            )?;
         }
         Ok(())
     }
@@ -121,7 +126,8 @@ impl fmt::Debug for Kernel {
 pub(crate) struct Entry {
     name: CString,
     parameters: Vec<Parameter>,
-    /// Kernel objects that no launch is using.
+    /// Kernel objects that no launch is using: one or null, which takes no lock, and the rest.
+    at_hand: AtomicPtr<c_void>,
     idle: Mutex<Vec<Handle>>,
 }
 
@@ -131,6 +137,7 @@ impl Entry {
         let mut entry = Self {
             name,
             parameters: Vec::new(),
+            at_hand: AtomicPtr::default(),
             idle: Mutex::new(vec![Handle(kernel)]),
         };
         let count = get_kernel_info(kernel, cl::CL_KERNEL_NUM_ARGS)
@@ -148,14 +155,20 @@ impl Entry {
     /// Releases the idle objects, which is all of them once no [`Kernel`] is left.
     pub(crate) fn release(&self) {
         let idle = std::mem::take(&mut *self.idle.lock());
-        for kernel in idle {
-            // SAFETY: the list owned the reference. Nobody is left to tell of a failure.
+        for kernel in idle.into_iter().chain(self.swap_at_hand(ptr::null_mut())) {
+            // SAFETY: the entry owned the reference. Nobody is left to tell of a failure.
             let _ = unsafe { cl::release_kernel(kernel.0) };
         }
     }
 
+    fn swap_at_hand(&self, kernel: cl_kernel) -> Option<Handle> {
+        let before = self.at_hand.swap(kernel, SeqCst);
+        (!before.is_null()).then_some(Handle(before))
+    }
+
+    #[inline]
     fn borrow(&self, program: Handle) -> DriverResult<Borrowed<'_>> {
-        let idle = self.idle.lock().pop();
+        let idle = (self.swap_at_hand(ptr::null_mut())).or_else(|| self.idle.lock().pop());
         let kernel = match idle {
             Some(kernel) => kernel,
             None => {
@@ -242,6 +255,8 @@ impl Borrowed<'_> {
 
 impl Drop for Borrowed<'_> {
     fn drop(&mut self) {
-        self.entry.idle.lock().push(self.kernel);
+        if let Some(other) = self.entry.swap_at_hand(self.kernel.0) {
+            self.entry.idle.lock().push(other);
+        }
     }
 }

@@ -35,6 +35,7 @@ mod gl;
 mod grid;
 mod icd;
 mod kernel;
+mod log;
 mod memory;
 mod notices;
 mod parameter;

@@ -17,26 +17,45 @@
 //!    there is no tail.
 //!
 //! With no tail, a fence is a marker.
+//!
+//! A barrier for each wait would double the commands too. So a wait goes in the wait list of every
+//! enqueue that begins, until one of those has returned. Under rule 4 it is a barrier at once.
 
-use std::collections::VecDeque;
 use std::ptr;
 use std::sync::Arc;
 
 use gpu_tether::Result;
-use gpu_tether::backend::{DriverResult, RawFence, RawQueue};
-use opencl3::command_queue::{self as cl, enqueue_marker_with_wait_list};
+use gpu_tether::backend::{DriverResult, RawQueue};
+use opencl3::command_queue::{
+    self as cl, enqueue_barrier_with_wait_list, enqueue_marker_with_wait_list,
+};
 use opencl3::error_codes::CL_OUT_OF_HOST_MEMORY;
-use opencl3::types::{cl_command_queue, cl_event, cl_int};
+use opencl3::types::{cl_command_queue, cl_event, cl_int, cl_uint};
 use parking_lot::{Mutex, MutexGuard};
+use smallvec::SmallVec;
 
 use crate::command::Command;
 use crate::compiler::{self, Compiles, Shapes, Ticket};
 use crate::error::{failed, fatal};
 use crate::kernel::Entry;
+use crate::log::{Enqueued, Log, Trace};
 use crate::{Grid, Handle, notices};
 
 /// A submission reads what has finished after each so many of its commands, since no fence will.
 const READ_EVERY: u64 = 1024;
+/// This many waits get a barrier of their own.
+const MOST_WAITS: usize = 16;
+
+/// Enqueues one command on a queue, with a wait list's length and start, and returns its event.
+pub(crate) trait Enqueue:
+    FnOnce(cl_command_queue, cl_uint, *const cl_event) -> Result<cl_event, cl_int>
+{
+}
+
+impl<F> Enqueue for F where
+    F: FnOnce(cl_command_queue, cl_uint, *const cl_event) -> Result<cl_event, cl_int>
+{
+}
 
 /// What a [`RawQueue`] of this backend points to.
 pub(crate) struct Queue {
@@ -48,25 +67,13 @@ pub(crate) struct Queue {
 #[derive(Default)]
 struct State {
     /// Enqueues fill it, and whoever sees its first command succeed removes that.
-    unread: VecDeque<Arc<Fence>>,
-    /// How many have been removed, which is the number of the first.
-    read: u64,
+    log: Log,
     /// The number of the first command that no fence follows.
     unfenced: u64,
+    /// Other queues' commands that the next one here must wait for.
+    waits: Vec<Enqueued>,
     tail: Tail,
     shapes: Shapes,
-}
-
-impl State {
-    /// The number that the next command will have.
-    fn end(&self) -> u64 {
-        self.read + self.unread.len() as u64
-    }
-
-    fn get(&self, number: u64) -> Option<Arc<Fence>> {
-        let index = number.checked_sub(self.read)?;
-        self.unread.get(index as usize).cloned()
-    }
 }
 
 impl Queue {
@@ -98,68 +105,79 @@ impl Queue {
             .map_err(failed("clReleaseCommandQueue"))
     }
 
-    /// Runs `command`, which enqueues one command and returns its event.
-    ///
     /// # Safety
-    /// That event is the caller's to give.
-    pub(crate) unsafe fn enqueue(
-        &self,
-        call: &'static str,
-        command: impl FnOnce(cl_command_queue) -> Result<cl_event, cl_int>,
-    ) -> DriverResult {
+    /// The event that `command` returns is the caller's to give.
+    pub(crate) unsafe fn enqueue(&self, call: &'static str, command: impl Enqueue) -> DriverResult {
         // SAFETY: the caller's promise.
-        unsafe { self.add(call, false, command, |_| ()) }
+        unsafe { self.add(self.state.lock(), call, command, false, |_| ()) }
     }
 
     /// The same for a launch of `kernel` over `grid`, which the driver may have yet to compile.
     ///
     /// # Safety
     /// As for [`Self::enqueue`].
+    #[inline]
     pub(crate) unsafe fn launch(
         &self,
         kernel: &Arc<Entry>,
         grid: &Grid,
-        command: impl FnOnce(cl_command_queue) -> Result<cl_event, cl_int>,
+        command: impl Enqueue,
     ) -> Result<()> {
+        let state = self.state.lock();
         let may_compile = match self.compiles {
             Compiles::Never => false,
-            Compiles::EachShape => !self.state.lock().shapes.contains(kernel, grid),
+            Compiles::EachShape => !state.shapes.contains(kernel, grid),
             Compiles::EachLaunch => true,
         };
         let call = "clEnqueueNDRangeKernel";
         if !may_compile {
             // SAFETY: the caller's promise.
-            return Ok(unsafe { self.enqueue(call, command) }?);
+            return Ok(unsafe { self.add(state, call, command, false, |_| ()) }?);
         }
+        drop(state);
         let ticket = Ticket::take()?;
         // SAFETY: the caller's promise.
-        ticket.redeem(unsafe { self.add(call, true, command, Arc::downgrade) }?);
+        ticket.redeem(unsafe { self.add(self.state.lock(), call, command, true, Log::last) }?);
         if self.compiles == Compiles::EachShape {
             self.state.lock().shapes.insert(kernel, grid);
         }
         Ok(())
     }
 
-    /// `keep` runs under the lock.
+    /// `keep` runs under the lock, once the command is the log's last.
     ///
     /// # Safety
     /// As for [`Self::enqueue`].
+    #[inline]
     unsafe fn add<R>(
         &self,
+        mut state: MutexGuard<'_, State>,
         call: &'static str,
+        command: impl Enqueue,
         may_compile: bool,
-        command: impl FnOnce(cl_command_queue) -> Result<cl_event, cl_int>,
-        keep: impl FnOnce(&Arc<Fence>) -> R,
+        keep: impl FnOnce(&Log) -> R,
     ) -> DriverResult<R> {
-        self.state.lock().tail.begin();
-        let event = notices::without_echo(|| command(self.native.0))
+        state.tail.begin();
+        // Outlives the lock, so that no event is released under it.
+        let mut waits = SmallVec::<[Enqueued; 4]>::new();
+        let mut events = SmallVec::<[cl_event; 4]>::new();
+        for wait in &state.waits {
+            waits.push(wait.clone());
+            events.push(wait.event());
+        }
+        drop(state);
+        let list = events.first().map_or(ptr::null(), |_| events.as_ptr());
+        let event = notices::without_echo(|| command(self.native.0, events.len() as cl_uint, list))
             .map_err(failed(call))
             .inspect_err(|_| self.state.lock().tail.end(None))?;
         // SAFETY: the caller's promise.
         let command = unsafe { Command::new(event) };
         let mut state = self.state.lock();
-        let number = state.end();
+        let number = state.log.end();
         state.tail.end(Some(number));
+        if !waits.is_empty() {
+            state.waits.retain(|it| !waits.contains(it));
+        }
         Ok(self.push(state, command, may_compile, keep))
     }
 
@@ -168,47 +186,102 @@ impl Queue {
         self.push(self.state.lock(), command, false, |_| ());
     }
 
+    #[inline]
     fn push<R>(
         &self,
         mut state: MutexGuard<'_, State>,
         command: Command,
         may_compile: bool,
-        keep: impl FnOnce(&Arc<Fence>) -> R,
+        keep: impl FnOnce(&Log) -> R,
     ) -> R {
-        let fence = Arc::new(Fence {
-            command,
-            queue: RawQueue(ptr::from_ref(self).expose_provenance()),
-            number: state.end(),
-            may_compile,
-        });
-        let kept = keep(&fence);
-        state.unread.push_back(fence);
-        let is_due = (state.end() - state.unfenced).is_multiple_of(READ_EVERY);
+        let raw = RawQueue(ptr::from_ref(self).expose_provenance());
+        state.log.push(raw, command, may_compile);
+        let kept = keep(&state.log);
+        let is_due = (state.log.end() - state.unfenced).is_multiple_of(READ_EVERY);
         drop(state);
         if is_due {
             // A failure stays where it is, for the next fence to report.
-            let _ = self.read(u64::MAX);
+            let _ = self.read(u64::MAX, drop);
         }
         kept
     }
 
+    /// Records a fence, and flushes the queue so that it will complete.
+    #[inline]
+    pub(crate) fn record_fence(&self) -> DriverResult<Trace> {
+        let mut state = self.state.lock();
+        state.unfenced = state.log.end();
+        let tail = state.tail.number.filter(|_| state.waits.is_empty());
+        let fence = match tail.and_then(|number| state.log.trace(number)) {
+            Some(tail) => {
+                drop(state);
+                tail
+            }
+            // SAFETY: the queue and the events in the wait list are live, and the marker's is ours.
+            None => unsafe {
+                let marker = |it, count, list| enqueue_marker_with_wait_list(it, count, list);
+                self.add(
+                    state,
+                    "clEnqueueMarkerWithWaitList",
+                    marker,
+                    false,
+                    Log::last,
+                )
+            }?,
+        };
+        notices::without_echo(|| cl::flush(self.native.0)).map_err(failed("clFlush"))?;
+        Ok(fence)
+    }
+
+    /// Makes later commands wait for another queue's fence.
+    pub(crate) fn wait_for(&self, fence: Enqueued) -> DriverResult {
+        let mut state = self.state.lock();
+        if state.waits.len() >= MOST_WAITS {
+            self.enqueue_waits(state)?;
+            state = self.state.lock();
+        }
+        state.waits.push(fence);
+        match state.tail.exposed {
+            true => self.enqueue_waits(state),
+            false => Ok(()),
+        }
+    }
+
+    fn enqueue_waits(&self, state: MutexGuard<'_, State>) -> DriverResult {
+        if state.waits.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the queue and the events in the wait list are live, and the barrier's is ours.
+        unsafe {
+            let barrier = |it, count, list| enqueue_barrier_with_wait_list(it, count, list);
+            self.add(
+                state,
+                "clEnqueueBarrierWithWaitList",
+                barrier,
+                false,
+                |_| (),
+            )
+        }
+    }
+
     /// Says whether all commands up to number `last` have succeeded, and lets go of those that have.
-    fn read(&self, last: u64) -> DriverResult<bool> {
+    /// The code with which a release is refused goes to `refused`.
+    pub(crate) fn read(&self, last: u64, refused: impl Fn(cl_int)) -> DriverResult<bool> {
         // Outlives the lock, so that no event is released under it.
-        let mut succeeded: Option<Arc<Fence>> = None;
+        let mut succeeded = None;
         loop {
             let mut state = self.state.lock();
-            // Another reader may have removed it meanwhile.
-            if succeeded.as_ref().is_some_and(|it| it.number == state.read) {
-                state.unread.pop_front();
-                state.read += 1;
+            succeeded.iter().for_each(|it| state.log.mark_read(it));
+            let next = state.log.first_unread_until(last);
+            drop(state);
+            if let Some(Err(code)) = succeeded.map(Enqueued::release) {
+                refused(code);
             }
-            let Some(next) = state.unread.front().filter(|it| it.number <= last).cloned() else {
+            let Some(next) = next else {
                 return Ok(true);
             };
-            drop(state);
-            let is_complete = next.command.poll();
-            if next.may_compile {
+            let is_complete = next.with_command(Command::poll);
+            if next.may_compile() {
                 compiler::stay_first();
             }
             if !is_complete? {
@@ -218,83 +291,32 @@ impl Queue {
         }
     }
 
-    /// Waits for all work to end. The error is fatal if it has ended, and some of it failed.
+    /// Waits for all work to end, and all that the queue was told to wait for.
+    /// The error is fatal if it has ended, and some of it failed.
     pub(crate) fn finish(&self) -> DriverResult {
+        self.enqueue_waits(self.state.lock())?;
         cl::finish(self.native.0).map_err(|code| match code {
             CL_OUT_OF_HOST_MEMORY => failed("clFinish")(code),
             // The handle is valid, so any other code is a driver's way to say that the work died.
             _ => fatal("clFinish")(code),
         })?;
         // `clFinish` succeeds after failed commands.
-        let unread = self.state.lock().unread.clone();
-        let endings = unread.iter().map(|it| it.command.wait());
+        let unread: Vec<_> = self.state.lock().log.unread().collect();
+        let endings = unread.iter().map(|it| it.with_command(Command::wait));
         (endings.fold(Ok(()), Result::and)).map_err(fatal("clWaitForEvents"))
     }
 
     /// Gives out the native handle (rule 4).
-    pub(crate) fn expose(&self) -> cl_command_queue {
-        self.state.lock().tail.expose();
+    pub(crate) fn expose(&self) -> DriverResult<cl_command_queue> {
+        let mut state = self.state.lock();
+        state.tail.expose();
+        self.enqueue_waits(state)?;
         notices::expect_foreign_enqueues();
-        self.native.0
+        Ok(self.native.0)
     }
 
     pub(crate) fn native(&self) -> Handle {
         self.native
-    }
-}
-
-/// A command in its queue. Any can serve as a fence, which answers for it and all before it, and is
-/// then what a [`RawFence`] of this backend points to.
-pub(crate) struct Fence {
-    pub(crate) command: Command,
-    queue: RawQueue,
-    number: u64,
-    /// Whether it is a launch that exit waits for.
-    may_compile: bool,
-}
-
-impl Fence {
-    /// Records a fence, and flushes the queue so that it will complete.
-    ///
-    /// # Safety
-    /// `raw` came from [`Queue::into_raw`], and outlives the fence.
-    pub(crate) unsafe fn record(raw: RawQueue) -> DriverResult<RawFence> {
-        // SAFETY: the caller's promise.
-        let queue = unsafe { Queue::from_raw(raw) };
-        let mut state = queue.state.lock();
-        state.unfenced = state.end();
-        let tail = state.tail.number.and_then(|number| state.get(number));
-        drop(state);
-        let fence = match tail {
-            Some(tail) => tail,
-            // SAFETY: the queue is live, the wait list is empty, and the event is ours.
-            None => unsafe {
-                let marker = |queue| enqueue_marker_with_wait_list(queue, 0, ptr::null());
-                queue.add("clEnqueueMarkerWithWaitList", false, marker, Arc::clone)
-            }?,
-        };
-        notices::without_echo(|| cl::flush(queue.native.0)).map_err(failed("clFlush"))?;
-        Ok(RawFence(Arc::into_raw(fence).expose_provenance()))
-    }
-
-    /// # Safety
-    /// `raw` came from [`Self::record`], and is not released during `'a`.
-    pub(crate) unsafe fn from_raw<'a>(raw: RawFence) -> &'a Self {
-        // SAFETY: the caller's promise.
-        unsafe { &*ptr::with_exposed_provenance(raw.0) }
-    }
-
-    /// # Safety
-    /// `raw` came from [`Self::record`], and this is its last use.
-    pub(crate) unsafe fn release(raw: RawFence) -> DriverResult {
-        // SAFETY: the caller's promise.
-        let fence = unsafe { Arc::<Self>::from_raw(ptr::with_exposed_provenance(raw.0)) };
-        Arc::into_inner(fence).map_or(Ok(()), |it| it.command.release())
-    }
-
-    pub(crate) fn query(&self) -> DriverResult<bool> {
-        // SAFETY: a queue outlives its fences.
-        unsafe { Queue::from_raw(self.queue) }.read(self.number)
     }
 }
 

@@ -47,7 +47,7 @@ pub fn device(backend: &OpenCl) -> cl_device_id {
 pub fn queue(submission: &Submission<'_>) -> Result<cl_command_queue> {
     submission.backend::<OpenCl>()?;
     // SAFETY: the queue is this backend's, and the submission keeps it alive.
-    Ok(unsafe { Queue::from_raw(submission.raw_queue()) }.expose())
+    Ok(unsafe { Queue::from_raw(submission.raw_queue()) }.expose()?)
 }
 
 /// The `cl_mem` that holds an operand of an OpenCL submission, and the operand's offset in it in
@@ -175,6 +175,7 @@ impl<'a, 's> Objects<'a, 's> {
 
     /// # Safety
     /// `region` is live device memory at an aligned offset.
+    #[inline]
     pub(crate) unsafe fn get(&mut self, mut region: Region) -> Result<cl_mem> {
         if region.len == 0 {
             return Ok(ptr::null_mut());

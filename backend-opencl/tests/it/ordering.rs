@@ -3,10 +3,12 @@
 use std::ptr;
 use std::time::Duration;
 
-use gpu_tether::{Arg, Context, Error, Result, Submission};
-use gpu_tether_opencl::{OpenCl, raw};
-use opencl3::command_queue::{enqueue_barrier_with_wait_list, enqueue_fill_buffer};
-use opencl3::event::{CL_COMPLETE, create_user_event, release_event, set_user_event_status};
+use gpu_tether::{Arg, Buffer, Context, Error, Result, Submission};
+use gpu_tether_opencl::{Grid, OpenCl, raw};
+use opencl3::command_queue::{
+    enqueue_barrier_with_wait_list, enqueue_fill_buffer, enqueue_marker_with_wait_list, flush,
+};
+use opencl3::event::{CL_COMPLETE, Event, create_user_event, release_event, set_user_event_status};
 use opencl3::types::{cl_command_queue, cl_event};
 
 use crate::launch::{kernel, raise};
@@ -104,5 +106,86 @@ fn new_pinned_memory_does_not_wait_behind_a_held_queue() {
         assert!(!held.poll()?);
         gate.end(CL_COMPLETE);
         held.wait()
+    });
+}
+
+/// A buffer whose last write, of a 1, is held behind `gate` on a queue of its own.
+fn held_word(context: &Context, gate: &Gate) -> Result<Buffer<u32>> {
+    let writer = context.queue()?;
+    let mut word = writer.upload(&[0u32])?;
+    writer.submit((), |submission, ()| gate.hold_in(submission))?;
+    writer.fill(&mut word, 1)?;
+    Ok(word)
+}
+
+/// Enqueues a marker as other code would, and says whether it is still pending after its chance.
+fn is_held(queue: cl_command_queue) -> bool {
+    // SAFETY: the queue is that of a submission in progress, and the marker's event is ours.
+    let marker =
+        Event::new(unsafe { enqueue_marker_with_wait_list(queue, 0, ptr::null()) }.unwrap());
+    flush(queue).unwrap();
+    std::thread::sleep(CHANCE);
+    marker.command_execution_status().unwrap().0 != CL_COMPLETE
+}
+
+#[test]
+fn foreign_work_follows_a_wait_whether_the_handle_was_taken_before_it_or_after() {
+    on_each_device(|context, _| {
+        let (before, after, gate) = (context.queue()?, context.queue()?, Gate::new(context)?);
+        let word = held_word(context, &gate)?;
+        let (early, late) = (before.begin()?, after.begin()?);
+        let handle = raw::queue(&early)?;
+        early.claim(&word)?;
+        late.claim(&word)?;
+        let are_held = [handle, raw::queue(&late)?].map(is_held);
+        gate.end(CL_COMPLETE);
+        assert_eq!(are_held, [true; 2]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_fence_follows_a_wait_whose_command_was_refused() {
+    on_each_device(|context, _| {
+        let (queue, gate) = (context.queue()?, Gate::new(context)?);
+        let (mut own, kernel) = (queue.upload(&[0u32])?, kernel(context, "raise")?);
+        raise(&kernel, &queue, &mut own, 1)?;
+        let word = held_word(context, &gate)?;
+        // The driver refuses groups that do not tile the grid, or that are this large.
+        let refused = queue.submit((&word, &mut own), |submission, (_, own)| {
+            let grid = Grid::from(3).group([1 << 30]);
+            // SAFETY: the launch never runs.
+            unsafe { kernel.launch(submission, grid, &[own.into(), Arg::value(&1u32)]) }
+        });
+        assert!(matches!(refused, Err(Error::Driver(_))), "{refused:?}");
+        // A third queue follows the write only through that fence.
+        let third = context.queue()?;
+        let submission = third.begin()?;
+        submission.claim(&own)?;
+        let is_held = is_held(raw::queue(&submission)?);
+        gate.end(CL_COMPLETE);
+        assert!(is_held);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_submission_follows_each_of_many_queues() {
+    on_each_device(|context, _| {
+        for last in [0, 16, 19] {
+            let gates: Result<Vec<_>> = (0..20).map(|_| Gate::new(context)).collect();
+            let mut gates = gates?;
+            let words: Result<Vec<_>> = gates.iter().map(|it| held_word(context, it)).collect();
+            let (words, queue) = (words?, context.queue()?);
+            let submission = queue.begin()?;
+            submission.claim(words.iter().collect::<Vec<_>>())?;
+            let last = gates.remove(last);
+            gates.into_iter().for_each(|it| it.end(CL_COMPLETE));
+            let is_held = is_held(raw::queue(&submission)?);
+            last.end(CL_COMPLETE);
+            assert!(is_held);
+            submission.commit()?.wait()?;
+        }
+        Ok(())
     });
 }

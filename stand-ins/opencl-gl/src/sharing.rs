@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{c_char, c_void};
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 
 use gpu_tether_headless_gl::Current;
 use opencl_sys::cl_icd::cl_icd_dispatch;
@@ -221,10 +221,10 @@ unsafe extern "C" fn enqueue<const ACQUIRE: bool>(
     count: cl_uint,
     objects: *const cl_mem,
     waits: cl_uint,
-    _wait_list: *const cl_event,
+    wait_list: *const cl_event,
     event: *mut cl_event,
 ) -> cl_int {
-    if (count, waits) != (1, 0) {
+    if count != 1 {
         return CL_INVALID_VALUE;
     }
     // SAFETY: the caller's arguments. The copies block, and are as long as `contents`.
@@ -238,27 +238,11 @@ unsafe extern "C" fn enqueue<const ACQUIRE: bool>(
         let (len, host) = (contents.len(), contents.as_mut_ptr().cast());
         if ACQUIRE {
             return next!(clEnqueueWriteBuffer(
-                queue,
-                memory,
-                CL_TRUE,
-                0,
-                len,
-                host,
-                0,
-                null(),
-                event
+                queue, memory, CL_TRUE, 0, len, host, waits, wait_list, event
             ));
         }
         let code = next!(clEnqueueReadBuffer(
-            queue,
-            memory,
-            CL_TRUE,
-            0,
-            len,
-            host,
-            0,
-            null(),
-            event
+            queue, memory, CL_TRUE, 0, len, host, waits, wait_list, event
         ));
         gl.write(name, &contents);
         STATE.lock().unawaited.insert((*event).addr());

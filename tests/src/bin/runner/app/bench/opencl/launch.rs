@@ -1,7 +1,7 @@
 //! What submit and launch cost on PoCL, against the same launch made by hand.
 //!
 //! Only the caller's time to enqueue is counted. Both sides drain their queue between batches, and
-//! neither releases an event on the clock: ours go on the library's own thread.
+//! neither releases an event on the clock.
 
 use std::ptr;
 
@@ -13,7 +13,7 @@ use opencl3::error_codes::ClError;
 use opencl3::event::Event;
 use opencl3::memory::ClMem;
 
-use super::super::row::{Row, Target::AtMost, interleave, ns_each};
+use super::super::row::{Row, Side, Target::AtMost, interleave, ns_each};
 use super::Plain;
 
 const SOURCE: &str = "kernel void bump(global uint *word) { *word += 1; }";
@@ -40,13 +40,18 @@ pub fn row(device: &Device) -> Result<Row> {
         queue.event()?.wait()?;
         Ok(each)
     };
-    let times = interleave(TURNS, [&mut ours, &mut by_hand])?;
+    let times = interleave(TURNS, [&mut twice(&mut ours), &mut twice(&mut by_hand)])?;
     let launches = queue.download(&word)?.wait()?[0] as usize;
     ensure!(
-        launches == (TURNS + 1) * BATCH,
+        launches == 2 * (TURNS + 1) * BATCH,
         "only {launches} launches ran"
     );
     Row::new(times, "ns", AtMost(1.25))
+}
+
+/// Times the second of two batches. A batch is slower or faster by a tenth for which side came before.
+fn twice(batch: Side<'_>) -> impl FnMut() -> Result<f64> {
+    move || batch().and_then(|_| batch())
 }
 
 fn by_hand(plain: &Plain) -> Result<impl FnMut() -> Result<f64> + use<>> {
