@@ -124,7 +124,9 @@ pub fn bundle(runner: &Path, folder: &Path) -> Result<()> {
     describe(folder, None)?;
     for entry in fs::read_dir(workspace::root().join("tests/traces"))? {
         let entry = entry?;
-        fs::copy(entry.path(), traces.join(entry.file_name()))?;
+        if entry.file_type()?.is_file() {
+            fs::copy(entry.path(), traces.join(entry.file_name()))?;
+        }
     }
     fs::write(&script, RUN)?;
     Ok(fs::set_permissions(

@@ -10,6 +10,8 @@ use crate::PAGE;
 use crate::support::{Bench, PATIENCE, Test, expect_first, fetch, filled, setup};
 
 const BUDGET: usize = 24 * PAGE;
+/// A device of this many budgets has two zones, and pages of up to four times the smallest.
+const LARGE: usize = 96;
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -47,6 +49,8 @@ fn step() -> impl Strategy<Value = Step> {
 struct Run<'a> {
     bench: &'a Bench,
     queues: [Queue; 3],
+    /// One, under a budget, or `LARGE`.
+    scale: usize,
     /// The reference: each live buffer, with the byte that fills it.
     live: Vec<(Buffer<u8>, u8)>,
 }
@@ -56,14 +60,18 @@ impl Run<'_> {
         let Self {
             bench,
             queues,
+            scale,
             live,
         } = self;
         match *step {
-            Step::Alloc { queue, bytes } => match filled(&queues[queue], bytes, value) {
-                Ok(buffer) => live.push((buffer, value)),
-                Err(Error::OutOfMemory(_)) => self.assert_is_short_of(bytes),
-                Err(error) => panic!("{error}"),
-            },
+            Step::Alloc { queue, bytes } => {
+                let bytes = if bytes < 600 { bytes } else { bytes * *scale };
+                match filled(&queues[queue], bytes, value) {
+                    Ok(buffer) => live.push((buffer, value)),
+                    Err(Error::OutOfMemory(_)) => self.assert_is_short_of(bytes),
+                    Err(error) => panic!("{error}"),
+                }
+            }
             Step::ReplaceQueue(queue) => queues[queue] = bench.queue()?,
             Step::RunDevice => _ = bench.device.step(),
             Step::Maintain => bench.settle(),
@@ -91,23 +99,26 @@ impl Run<'_> {
 
     /// R9: what is reserved must be needed by live buffers, and leave no room for the request.
     fn assert_is_short_of(&self, bytes: usize) {
-        let memory = self.bench.memory();
-        if memory.live_bytes + memory.padding_bytes + bytes > BUDGET {
+        let (memory, limit) = (self.bench.memory(), BUDGET * self.scale);
+        let largest = PAGE * self.scale.min(4);
+        if memory.live_bytes + memory.padding_bytes + bytes > limit {
             return;
         }
         assert_eq!(memory.retired_bytes, 0, "{memory:?}");
         if self.bench.profile == Profile::Cuda {
-            let touched = |(buffer, _): &(Buffer<u8>, u8)| buffer.len().div_ceil(PAGE) + 1;
+            let touched = |(buffer, _): &(Buffer<u8>, u8)| {
+                buffer.len().div_ceil(PAGE) + 2 * largest / PAGE - 1
+            };
             let at_most_pinned: usize = self.live.iter().map(touched).sum();
             assert!(
-                (at_most_pinned + bytes.div_ceil(PAGE)) * PAGE > BUDGET,
+                (at_most_pinned + bytes.div_ceil(PAGE)) * PAGE > limit,
                 "{memory:?}"
             );
         }
         self.bench.device.finish();
         self.bench.trim(PATIENCE).unwrap();
         assert!(
-            self.bench.memory().reserved_bytes + bytes + PAGE > BUDGET,
+            self.bench.memory().reserved_bytes + bytes + PAGE > limit,
             "{memory:?}"
         );
     }
@@ -122,9 +133,43 @@ impl Run<'_> {
         let device = self.bench.device.counters();
         assert_eq!(memory.reserved_bytes, device.device_bytes);
         assert_eq!(memory.peak_reserved_bytes, device.peak_device_bytes);
-        assert!(memory.peak_reserved_bytes <= BUDGET);
+        assert!(memory.peak_reserved_bytes <= BUDGET * self.scale);
         audit::validate(self.bench);
     }
+}
+
+fn run(profile: Profile, scale: usize, polls: u32, steps: &[(Step, bool)]) {
+    let habits = move |it: gpu_tether_mock::Builder| {
+        let it = it.completion(Completion::Polled(polls as _));
+        match (profile, scale) {
+            (Profile::Cuda, 1) => it.page_size(PAGE),
+            (Profile::Cuda, _) => it.page_size(PAGE).memory(BUDGET * scale),
+            _ => it,
+        }
+    };
+    let setup = setup()
+        .habits(habits)
+        .options(|it| it.budget(BUDGET * scale));
+    setup.on([profile], |bench| {
+        let (queues, live) = (bench.queues(), Vec::new());
+        let mut run = Run {
+            bench,
+            queues,
+            scale,
+            live,
+        };
+        for ((step, takes_stock), value) in steps.iter().zip(1..) {
+            run.apply(step, value)?;
+            // Reading the statistics drains the inboxes, so it must not always come between two steps.
+            if *takes_stock {
+                run.assert_accounts_agree();
+            }
+        }
+        for (buffer, value) in &run.live {
+            assert!(fetch(&run.queues[0], buffer)? == vec![*value; buffer.len()]);
+        }
+        Ok(())
+    });
 }
 
 proptest! {
@@ -132,28 +177,12 @@ proptest! {
 
     #[test]
     fn the_pool_agrees_with_a_plain_list_of_buffers(
-        profile in select(&[Profile::Cuda, Profile::Cuda, Profile::CudaSegments, Profile::NvidiaOpenCl, Profile::Pocl][..]),
+        (profile, scale) in select(&[
+            (Profile::Cuda, 1), (Profile::Cuda, LARGE), (Profile::CudaSegments, 1), (Profile::NvidiaOpenCl, 1), (Profile::Pocl, 1),
+        ][..]),
         polls in 1..40u32,
         steps in prop::collection::vec((step(), any::<bool>()), 0..100),
     ) {
-        let habits = move |it: gpu_tether_mock::Builder| {
-            let it = it.completion(Completion::Polled(polls as _));
-            if profile == Profile::Cuda { it.page_size(PAGE) } else { it }
-        };
-        setup().habits(habits).options(|it| it.budget(BUDGET)).on([profile], |bench| {
-            let mut run = Run { bench, queues: bench.queues(), live: Vec::new() };
-            for ((step, takes_stock), value) in steps.iter().zip(1..) {
-                run.apply(step, value)?;
-                // Reading the statistics drains the inboxes, so it must not always come between two
-                // steps.
-                if *takes_stock {
-                    run.assert_accounts_agree();
-                }
-            }
-            for (buffer, value) in &run.live {
-                assert!(fetch(&run.queues[0], buffer)? == vec![*value; buffer.len()]);
-            }
-            Ok(())
-        });
+        run(profile, scale, polls, &steps);
     }
 }
