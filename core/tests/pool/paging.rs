@@ -29,7 +29,10 @@ fn pages_double_each_time_that_the_pool_grows_fourfold() {
         (2560, 32),
         (20_000, 32),
     ] {
-        setup().once(|bench| Ok(assert_eq!(page_for(bench, request)?, page)));
+        setup().once(|bench| {
+            assert_eq!(page_for(bench, request)?, page);
+            Ok(())
+        });
     }
     setup().once(|bench| {
         let [queue] = bench.queues();
@@ -44,7 +47,8 @@ fn pages_stay_smaller_under_a_budget_on_a_small_device_and_beside_other_users() 
     let check = |setup: Setup<'_>, foreign, page| {
         setup.once(|bench| {
             bench.device.set_foreign_bytes(foreign);
-            Ok(assert_eq!(page_for(bench, 3200)?, page))
+            assert_eq!(page_for(bench, 3200)?, page);
+            Ok(())
         })
     };
     check(with_budget(8 * GIB - 1), 0, 2);
@@ -100,7 +104,8 @@ fn large_free_pages_move_past_a_hole_that_they_do_not_fit() {
         // Each leaves a gap of just under two pages, with one whole page in it.
         drop([110, 100].map(|at| large.drain(at..at + 2).collect::<Vec<_>>()));
         let _kept = (mib(&queue, 64)?, mib(&queue, 40)?);
-        Ok(assert_eq!(bench.stats()?.host_waits, 0))
+        assert_eq!(bench.stats()?.host_waits, 0);
+        Ok(())
     });
 }
 
