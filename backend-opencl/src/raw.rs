@@ -43,7 +43,8 @@ pub fn device(backend: &OpenCl) -> cl_device_id {
 /// *Non-blocking.*
 ///
 /// # Errors
-/// [`Error::WrongBackend`] if the submission is not an OpenCL one.
+/// [`Error::WrongBackend`] if the submission is not an OpenCL one, or the driver's error if it refuses
+/// the barrier that stands for the submission's waits.
 pub fn queue(submission: &Submission<'_>) -> Result<cl_command_queue> {
     submission.backend::<OpenCl>()?;
     // SAFETY: the queue is this backend's, and the submission keeps it alive.

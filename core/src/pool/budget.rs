@@ -83,9 +83,15 @@ impl Pool {
         state.askers.push_front(id);
         drop(state);
 
+        for arena in &neighbours {
+            arena.process_drops(1);
+            // Before it is out of sight. A queue for each job can be quicker than the reaper.
+            if arena.timeline().is_dropped() && !arena.keeps_its_segments() {
+                arena.spare_finished();
+            }
+        }
         let figure = |arena: &Arena| (arena.timeline().id(), arena.state.lock().totals.used);
-        let current = neighbours.iter().inspect(|it| _ = it.process_drops(1));
-        let mut figures: Vec<_> = current.map(|arena| figure(arena)).collect();
+        let mut figures: Vec<_> = neighbours.iter().map(|arena| figure(arena)).collect();
         figures.push(figure(asker));
 
         let mut state = self.state.lock();
@@ -127,6 +133,7 @@ impl Drop for Grant<'_> {
             state.reserved += self.spent;
             state.peak_reserved = state.peak_reserved.max(state.reserved);
             self.pool.sizing.note_reserved(state.reserved);
+            self.pool.widen_small_zone(state.reserved);
         }
     }
 }

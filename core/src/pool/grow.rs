@@ -68,41 +68,45 @@ impl Arena {
         request: Request,
         urgency: Urgency,
     ) -> Result<Attempt> {
-        if let Some(allocation) = self.take_spare(request) {
-            return Ok(Attempt::Got(allocation));
+        if let Some(it) = self.take_spare(&mut self.state.lock(), request, Urgency::Ordinary) {
+            return Ok(Attempt::Got(it));
         }
         let mut survey = self.pool().survey(self, urgency);
         survey.neighbours.retain(|it| !it.keeps_its_segments());
         survey.neighbours.iter().try_for_each(|it| it.refresh(1))?;
-        if let Some(allocation) = self.take_from(&survey.neighbours, request) {
-            return Ok(Attempt::Got(allocation));
+        if !self.keeps_its_segments()
+            && let Some(it) = self.take_from(&survey.neighbours, request)
+        {
+            return Ok(Attempt::Got(it));
         }
         match self.pool().info.scheme {
             Scheme::Pages(_) => grow_pages::grow(self, queue, request, urgency, &survey),
             Scheme::Segments => {
-                let gathered = self.pool().gather(&survey.neighbours, urgency);
-                let found = self.take_among(&mut self.state.lock(), gathered, request, urgency);
+                self.pool().gather(&survey.neighbours, urgency);
+                let found = self.take_gathered(&mut self.state.lock(), request, urgency);
                 let create = || self.add_segment(self.calls(queue), request, urgency);
                 found.map_or_else(create, |it| Ok(Attempt::Got(it)))
             }
         }
     }
 
-    /// Takes in finished memory, and allocates if a free block fits then.
-    pub(super) fn take_among(
+    /// Allocates if a block fits, now that the finished memory is spare and can join what is free here.
+    pub(super) fn take_gathered(
         &self,
         state: &mut State,
-        gathered: Vec<Span>,
         request: Request,
         urgency: Urgency,
     ) -> Option<Allocation> {
-        let pool = self.pool().state.lock();
-        (gathered.into_iter()).for_each(|span| _ = state.accept(&pool, span, Tick::NONE));
-        drop(pool);
+        if !self.keeps_its_segments() {
+            self.take_useful_spare(state, urgency);
+        }
         let any = |it: &State| it.blocks.at_least(request.size).next();
-        let id = (state.find_block(self, request))
-            .or_else(|| any(state).filter(|_| urgency == Urgency::Shortage))?;
-        Some(state.allocate_from(self, id, request))
+        match (state.find_block(self, request))
+            .or_else(|| any(state).filter(|_| urgency == Urgency::Shortage))
+        {
+            Some(id) => Some(state.allocate_from(self, id, request)),
+            None => self.take_spare(state, request, urgency),
+        }
     }
 
     pub(super) fn calls<'a>(&'a self, queue: &'a QueueHandle) -> Calls<'a> {
@@ -118,7 +122,10 @@ impl Arena {
         let free = self.state.lock().free_bytes();
         let (pool, mut shared) = (self.pool(), self.pool().state.lock());
         let wanted = match urgency {
-            Urgency::Ordinary => pool.sizing.new_segment(request.size, shared.reserved, free),
+            Urgency::Ordinary => {
+                pool.sizing
+                    .new_segment(request.size, shared.reserved, free + shared.spare.held())
+            }
             // The driver may have less than the budget, so ask for no more than is needed.
             Urgency::Shortage => request.size,
         };

@@ -80,14 +80,14 @@ impl Growth<'_> {
         // A second round takes more, for when large pages do not fit the cheapest site.
         let mut rounds = 0..2 * usize::from(is_shortage && self.queue.can_wait_for_others());
         loop {
-            let gathered = pool.gather(&self.survey.neighbours, self.urgency);
+            pool.gather(&self.survey.neighbours, self.urgency);
             let mut state = arena.state.lock();
-            if let Some(allocation) = arena.take_among(&mut state, gathered, request, self.urgency)
-            {
+            if let Some(allocation) = arena.take_gathered(&mut state, request, self.urgency) {
                 return Ok(Attempt::Got(allocation));
             }
             let mut shared = pool.state.lock();
-            shared.peak_used = shared.peak_used.max(self.survey.used + request.size);
+            let peak_before = shared.peak_used;
+            shared.peak_used = peak_before.max(self.survey.used + request.size);
             if let Some(available) = available {
                 shared.space.reach = Some(shared.reserved.saturating_add(available));
             }
@@ -103,6 +103,7 @@ impl Growth<'_> {
                     }
                     Err(failure) => failure,
                 };
+            shared.peak_used = peak_before;
             drop((shared, state));
             match failure {
                 Failure::NoAddresses => self.reserve_addresses()?,

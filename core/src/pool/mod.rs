@@ -56,7 +56,7 @@ pub(crate) use retire::FEW_STEPS;
 
 use crate::backend::{Info, MemoryInfo, Scheme};
 use crate::device::{Child, Options};
-use crate::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use crate::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use crate::sync::{Mutex, rank};
 use crate::timeline::Timeline;
 use crate::types::{MemoryKind, Result};
@@ -82,7 +82,7 @@ pub(crate) struct Pool {
     /// The largest buffer that there can be.
     largest: usize,
     /// The largest buffer of the small zone.
-    largest_small: usize,
+    largest_small: AtomicUsize,
     /// How many retired bytes an arena may have before its allocations wait (R10).
     max_retired: usize,
     /// Whether a [`Turn`](budget::Turn) exists.
@@ -165,10 +165,10 @@ impl Pool {
             limit: AtomicUsize::new(limit),
             sizing: Sizing::new(limit, budget.is_some(), memory.alignment, largest),
             largest,
-            largest_small: match memory.scheme {
+            largest_small: AtomicUsize::new(match memory.scheme {
                 Scheme::Pages(unit) => paging::largest_small(unit, limit, limit < memory.capacity),
                 Scheme::Segments => 0,
-            },
+            }),
             max_retired: (options.max_retired_bytes).unwrap_or(memory.capacity / retired_share),
             turn_taken: AtomicBool::new(false),
             driver_calls: AtomicU64::new(0),
@@ -214,7 +214,7 @@ impl Pool {
         (bytes <= self.largest).then(|| Request {
             bytes,
             size: (bytes + mask) & !mask,
-            zone: match bytes <= self.largest_small {
+            zone: match bytes <= self.largest_small.load(Relaxed) {
                 true => Zone::Small,
                 false => Zone::Main,
             },
@@ -232,6 +232,7 @@ impl Pool {
     }
 
     fn remove(&self, arena: &Arena) {
+        debug_assert_eq!(arena.state.lock().blocks.held(), 0);
         let mut state = self.state.lock();
         let removed = state.arenas.remove(&arena.timeline().id());
         state.used -= removed.map_or(0, |(_, used)| used);

@@ -11,6 +11,7 @@
 
 use super::{Pool, State};
 use crate::sync::MODELLED;
+use crate::sync::atomic::Ordering::Relaxed;
 
 const LARGEST_PAGE: usize = 32 << 20;
 /// A pool that has reached the device's limit has at least this many pages, and at a budget this many.
@@ -29,18 +30,32 @@ const FIRST_CALLS: usize = 256;
 const CALLS_PER_FOUR_PAGES: usize = 23;
 const CALLS_PER_WASTED_PAGE: usize = 48;
 
-/// The largest buffer of the small zone, where the smallest page has `unit` bytes. Memory passes between
-/// the zones only by moving, so a small pool has one zone. Under a budget more buffers count as small,
-/// which costs calls and leaves fewer gaps.
+/// Small buffers have up to half the smallest page. As the pool grows they have up to this fraction of it,
+/// and under a budget at once, as far as this many of the smallest pages.
+const SMALL_FRACTION: usize = 4096;
+const LARGEST_SMALL: usize = 4;
+
+/// The largest buffer of the small zone at first, where the smallest page has `unit` bytes. Memory passes
+/// between the zones only by moving, so a small pool has one zone, and a wider one costs calls. But a
+/// buffer of the main zone that outlives its neighbours can keep a page that is many times its size.
 pub(super) fn largest_small(unit: usize, limit: usize, is_budgeted: bool) -> usize {
     match (limit / unit >= PAGES_AT_CAPACITY, is_budgeted) {
         (false, _) => 0,
-        (true, false) => unit / 8,
-        (true, true) => unit * 4,
+        (true, false) => unit / 2,
+        (true, true) => unit * LARGEST_SMALL,
     }
 }
 
 impl Pool {
+    /// The caller holds the pool's lock.
+    pub(super) fn widen_small_zone(&self, reserved: usize) {
+        let wider = (reserved / SMALL_FRACTION).min(self.unit() * LARGEST_SMALL);
+        let now = self.largest_small.load(Relaxed);
+        if now > 0 && wider >= 2 * now {
+            self.largest_small.store(1 << wider.ilog2(), Relaxed);
+        }
+    }
+
     fn largest_page(&self, state: &State) -> usize {
         let reach = state.space.reach.unwrap_or(self.info.capacity);
         let mut most = (reach / PAGES_AT_CAPACITY).min(LARGEST_PAGE);

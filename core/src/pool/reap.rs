@@ -134,12 +134,15 @@ impl Arena {
         if !ends && (changed || !state.backlog.is_empty() || !self.inbox.arm()) {
             pass.next.keep_polling();
         }
-        let (most, until) = match ends {
-            true => (0, Tick::ANY),
-            false => (
-                Segments::most_windows(state.totals.buffers),
-                timeline.completed(),
-            ),
+        let is_out_of_sight = is_dropped || pass.is_crowded && !changed;
+        let most = match is_out_of_sight {
+            true => state.totals.buffers,
+            false => Segments::most_windows(state.totals.buffers),
+        };
+        let until = if ends {
+            Tick::ANY
+        } else {
+            timeline.completed()
         };
         let evicted = state
             .segments
@@ -147,7 +150,6 @@ impl Arena {
             .map(|it| it.evict_windows(most, until));
         let spare_nodes =
             (pass.is_trim || is_dropped).then(|| std::mem::take(&mut state.spare_nodes));
-        let is_out_of_sight = is_dropped || pass.is_crowded && !changed;
         let has_free = state.free_bytes() > 0;
         drop(state);
         drop(spare_nodes);

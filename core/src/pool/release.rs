@@ -88,6 +88,8 @@ impl Pool {
     /// every stale mapping that it can.
     pub(super) fn release_pages(&self, calls: Calls<'_>, keep: usize) {
         let mut guard = self.state.lock();
+        // From here on the pool should be as tight as a new one.
+        (guard.space.spent_on_moves, guard.peak_used) = (0, 0);
         let (mut goes, State { spare, space, .. }) = (leaving(&guard, keep), &mut *guard);
         let stale = || (space.stale()).map(|(span, page, is_unused)| (span, page.id(), is_unused));
         let in_use: BTreeSet<_> = stale().filter(|it| !it.2).map(|it| it.1).collect();
@@ -107,8 +109,6 @@ impl Pool {
             return;
         }
         let mut claim = space.claim(spans.clone());
-        // From here on the pool should be as tight as a new one.
-        (space.spent_on_moves, guard.peak_used) = (0, 0);
         drop(guard);
         calls.log_if_failed(calls.unmap_all(&mut claim, &spans));
         self.state.lock().space.end_claim(claim);

@@ -1,11 +1,12 @@
 //! Passing free memory from one arena to another, at the address that it has and so with no driver call.
 //!
 //! Only memory whose work has finished is passed on, and it then has no tick. What no arena holds is
-//! the pool's *spare* memory. On its way between two locks it is in neither's totals, and the
+//! the pool's *spare* memory. On its way between two arenas it is in neither's totals, and the
 //! statistics show it as retired.
 //!
 //! Any thread may call these. They lock one arena at a time, and the pool under it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::arena::State;
@@ -18,7 +19,7 @@ use crate::timeline::Tick;
 /// How many free blocks of one owner are considered for a request.
 const SEARCH: usize = 64;
 /// How many are considered for their pages, outside a shortage.
-const MOST_BLOCKS: usize = 4096;
+const MOST_BLOCKS: usize = 1024;
 
 /// Part of a free block.
 pub(super) type Part = (Span, BlockId);
@@ -80,30 +81,69 @@ impl Pool {
         }
     }
 
-    /// Takes all the finished memory of these arenas that could join up, and all that is spare.
-    pub(super) fn gather(&self, arenas: &[Arc<Arena>], urgency: Urgency) -> Vec<Span> {
+    /// Makes the finished memory of these arenas spare, where it joins up.
+    pub(super) fn gather(&self, arenas: &[Arc<Arena>], urgency: Urgency) {
         let least = self.least_of_interest(&self.state.lock(), urgency);
-        let mut all: Vec<_> = arenas
-            .iter()
-            .flat_map(|it| it.give_finished(least))
-            .collect();
-        let spare = &mut self.state.lock().spare;
-        let parts = spare.at_least(1).map(|id| (spare[id].span(), id)).collect();
-        all.extend(remove(spare, parts));
-        all
+        arenas.iter().for_each(|it| _ = it.spare_all_from(least));
     }
 }
 
 impl Arena {
-    /// Allocates from the pool's spare memory, and keeps the rest of the block.
-    pub(super) fn take_spare(&self, request: Request) -> Option<Allocation> {
-        let (mut state, mut pool) = (self.state.lock(), self.pool().state.lock());
-        let near = pool.spare.in_zone(request.zone, request.size).take(SEARCH);
-        let (span, id) = (near.map(|id| (pool.spare[id].span(), id)))
-            .find(|&(span, _)| self.pool().suits(&pool, span, request))?;
+    /// Allocates from the pool's spare memory, and keeps the rest of the block. In a shortage any block
+    /// that is large enough will do.
+    pub(super) fn take_spare(
+        &self,
+        state: &mut State,
+        request: Request,
+        urgency: Urgency,
+    ) -> Option<Allocation> {
+        let mut pool = self.pool().state.lock();
+        let part = |id| (pool.spare[id].span(), id);
+        let may_have =
+            |&(it, _): &Part| !self.keeps_its_segments() || it.size == pool.segment(it.chunk).size;
+        let near = pool
+            .spare
+            .in_zone(request.zone, request.size)
+            .take(SEARCH)
+            .map(part);
+        let any = pool
+            .spare
+            .at_least(request.size)
+            .take_while(|_| urgency == Urgency::Shortage);
+        let suitable = near.filter(|&(span, _)| self.pool().suits(&pool, span, request));
+        let (span, id) = suitable.chain(any.map(part)).find(may_have)?;
         pool.spare.remove(vec![(span, id)]);
         let id = state.accept(&pool, span, Tick::NONE);
         Some(state.allocate_from(self, id, request))
+    }
+
+    /// Takes the spare memory that could be part of a larger block here: what adjoins a free block or a
+    /// hole, and whole pages. The rest stays, for there may be a gap for each queue that there ever was.
+    pub(super) fn take_useful_spare(&self, state: &mut State, urgency: Urgency) {
+        state.wake_segments();
+        let mut pool = self.pool().state.lock();
+        let (spare, space) = (&pool.spare, &pool.space);
+        let own = state
+            .blocks
+            .large_or_at_walls(usize::MAX)
+            .map(|id| state.blocks[id].span());
+        let beside = |it: Span| {
+            [
+                spare.free_until(it.chunk, it.offset),
+                spare.free_from(it.chunk, it.end()),
+            ]
+        };
+        let large = spare.at_least(self.pool().least_of_interest(&pool, urgency));
+        let with_pages = large.filter(|&id| space.pages_in(spare[id].span()).next().is_some());
+        let useful = own
+            .chain(space.holes())
+            .flat_map(beside)
+            .flatten()
+            .chain(with_pages);
+        let parts: BTreeMap<_, _> = useful.map(|id| (spare[id].span(), id)).collect();
+        for span in remove(&mut pool.spare, parts.into_iter().collect()) {
+            state.accept(&pool, span, Tick::NONE);
+        }
     }
 
     /// Allocates from the finished memory of whichever of these arenas fits best.
@@ -161,14 +201,20 @@ impl Arena {
         all
     }
 
-    /// Under a framework, other devices may be using a segment's free blocks unseen. So those go
-    /// elsewhere only as a whole segment, and only through the reaper.
+    /// Under a framework, other devices may be using a segment's free blocks unseen. So such an arena has
+    /// only whole segments, and gives them up only to the reaper.
     pub(super) fn keeps_its_segments(&self) -> bool {
         self.timeline().is_keyed() && self.pool().info.scheme == Scheme::Segments
     }
 
-    /// Gives up the finished memory, but for gaps of under `least` between buffers, which can join nothing.
-    fn give_finished(&self, least: usize) -> Vec<Span> {
+    /// Makes the finished memory spare, but for small gaps between buffers, which can join nothing. Returns
+    /// whether there was any.
+    pub(super) fn spare_finished(&self) -> bool {
+        self.spare_all_from(self.pool().unit())
+    }
+
+    /// The same, where a gap of under `least` is small.
+    fn spare_all_from(&self, least: usize) -> bool {
         let (completed, mut state) = (self.timeline().completed(), self.state.lock());
         state.wake_segments();
         let blocks = state.blocks.large_or_at_walls(least);
@@ -180,13 +226,10 @@ impl Arena {
         {
             parts.retain(|(span, _)| span.size == segments.get(span.chunk).size);
         }
-        remove(&mut state.blocks, parts)
-    }
-
-    /// Makes the finished memory spare. Returns whether there was any.
-    pub(super) fn spare_finished(&self) -> bool {
-        let spans = self.give_finished(self.pool().unit());
-        let spare = &mut self.pool().state.lock().spare;
+        let (spans, spare) = (
+            remove(&mut state.blocks, parts),
+            &mut self.pool().state.lock().spare,
+        );
         spans.iter().for_each(|&it| _ = spare.add(it, Tick::NONE));
         !spans.is_empty()
     }

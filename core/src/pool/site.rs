@@ -30,17 +30,18 @@ pub(super) enum Kind {
 }
 
 impl Kind {
-    /// What each byte of it costs in driver calls, roughly.
-    fn weight(self) -> usize {
-        match self {
-            Self::Free(_) => 0,
-            Self::Stale {
-                is_free_at: Some(_),
-                ..
-            } => 1,
-            Self::Vacant => 4,
-            Self::Stale { .. } => 6,
-        }
+    /// What this many bytes of it cost in driver calls, roughly.
+    fn cost(self, bytes: usize) -> u128 {
+        bytes as u128
+            * match self {
+                Self::Free(_) => 0,
+                Self::Stale {
+                    is_free_at: Some(_),
+                    ..
+                } => 1,
+                Self::Vacant => 4,
+                Self::Stale { .. } => 6,
+            }
     }
 }
 
@@ -107,11 +108,11 @@ pub(super) fn sites(pieces: &[Piece], size: usize, page: usize) -> Vec<Site<'_>>
         let index = |at: usize| run.partition_point(|it| it.span.offset <= at) - 1;
         let mut costs = vec![0];
         for piece in run {
-            costs.push(costs[costs.len() - 1] + piece.span.size * piece.kind.weight());
+            costs.push(costs[costs.len() - 1] + piece.kind.cost(piece.span.size));
         }
         let cost_until = |at| {
             let (before, piece) = (costs[index(at)], run[index(at)]);
-            before + (at - piece.span.offset) * piece.kind.weight()
+            before + piece.kind.cost(at - piece.span.offset)
         };
         let ending_with = |piece: &Piece| {
             let before = size.saturating_sub(piece.span.size).next_multiple_of(page);
@@ -122,7 +123,7 @@ pub(super) fn sites(pieces: &[Piece], size: usize, page: usize) -> Vec<Site<'_>>
             (run.iter().map(|it| it.span.offset)).chain(run.iter().filter_map(ending_with));
         for start in starts.filter(|start| size <= end - start) {
             // A buffer in the middle of a run splits it, which costs about two pages later on.
-            let split = usize::from(start > first.offset) * 2 * page * Kind::Vacant.weight();
+            let split = Kind::Vacant.cost(usize::from(start > first.offset) * 2 * page);
             let cost = cost_until(start + size) - cost_until(start) + split;
             let (span, pieces) = (first.at(start, size), &run[index(start)..]);
             all.push(((cost, end - first.offset), Site { span, pieces }));

@@ -6,9 +6,10 @@
 //! 1. While any wait is parked there is a poller. One that leaves names another, and wakes it.
 //! 2. The poller only wakes a wait that can end. Each gets its answer from a poll of its own, and
 //!    minds its own deadline, cancellation and signals.
-//! 3. A wait that needs an earlier poll than the poller has planned takes the job over.
-//! 4. Parked waits wake now and then, and take the job from a poller that is overdue. If that is stuck
-//!    on another's fence, the next would be too, so all poll for themselves until it returns.
+//! 3. A wait that needs an earlier poll than the poller has planned takes the job over. But the few
+//!    newest waits poll for themselves in their first moments, when a round of the others would be too slow.
+//! 4. One parked wait, the *deputy*, wakes now and then, and takes the job from a poller that is overdue.
+//!    If that is stuck on another's fence, the next would be too, so all poll for themselves until it returns.
 //!
 //! The lock is taken alone, and never held across a driver call.
 
@@ -23,8 +24,10 @@ use crate::wait::{SHORT_WAITS_SLEEP, Waiting, poll_interval};
 
 /// Up to this many waits poll for themselves, which spares short ones a second thread's wake-up.
 const FEW: usize = if MODELLED { 1 } else { 3 };
-/// A poller that is this late is overdue. The parked waits together wake about this often.
+/// A poller that is this late is overdue. The deputy wakes this often.
 const PATIENCE: Duration = Duration::from_millis(if MODELLED { 1000 } else { 20 });
+/// How long the first moments of a wait are, and how long the other parked waits sleep.
+const MOMENT: Duration = Duration::from_millis(if MODELLED { 0 } else { 1 });
 const LONGEST_PARKING: Duration = Duration::from_secs(2);
 /// A wait that repeats one that has ended early, and this soon, is polled as the same wait. Bindings
 /// wait in slices.
@@ -42,6 +45,7 @@ struct State {
     count: u64,
     /// With the time at which it is to poll next.
     poller: Option<(Key, Time)>,
+    deputy: Option<Key>,
     /// Present while a thread is querying others' fences.
     round_began: Option<Time>,
     /// By timeline and tick, when a wait that has just ended early began, and when it ended.
@@ -51,6 +55,8 @@ struct State {
 struct Entry {
     timeline: Arc<Timeline>,
     tick: Tick,
+    /// When its fence must be queried again.
+    due: Time,
     /// Present while it is parked. Whoever takes this rings it.
     parked: Option<Sleeper>,
 }
@@ -105,6 +111,7 @@ impl Crowd {
             let entry = Entry {
                 timeline: timeline.clone(),
                 tick,
+                due: began,
                 parked: None,
             };
             state.waits.insert(key, entry);
@@ -128,17 +135,24 @@ impl Seat<'_> {
             return alone;
         }
         let (pace, count) = (state.pace(now), state.waits.len());
-        let is_served =
-            |(poller, due)| poller != self.key && due <= now + pace && now <= due + PATIENCE;
-        if !state.poller.is_some_and(is_served) {
+        let is_new = now < self.key.0 + MOMENT && state.waits.range(self.key..).nth(FEW).is_none();
+        let is_served = |(poller, due)| {
+            poller != self.key && (is_new || due <= now + pace) && now <= due + PATIENCE
+        };
+        let sleep = if !state.poller.is_some_and(is_served) {
             state.poller = Some((self.key, now + pace));
-            return pace;
-        }
-        if count <= FEW {
-            return alone;
-        }
-        state.entry(self.key).parked = Some(sleeper.clone());
-        (PATIENCE * count as u32).min(LONGEST_PARKING)
+            if is_new { alone } else { pace }
+        } else if count <= FEW || is_new {
+            alone
+        } else {
+            state.entry(self.key).parked = Some(sleeper.clone());
+            let is_deputy = *state.deputy.get_or_insert(self.key) == self.key;
+            return if is_deputy { PATIENCE } else { LONGEST_PARKING };
+        };
+        let deputy = state.replace_deputy(self.key);
+        drop(state);
+        deputy.inspect(Sleeper::ring);
+        sleep
     }
 
     /// After a sleep: if this is the poller, wakes each parked wait that can end.
@@ -150,13 +164,19 @@ impl Seat<'_> {
         if !state.is_poller(self.key) || state.round_began.is_some() {
             return;
         }
-        let parked = state.waits.iter().filter(|(_, it)| it.parked.is_some());
-        let mut parked: Vec<_> =
-            (parked.map(|(key, it)| (it.timeline.clone(), it.tick, *key))).collect();
+        // Those that could not wait for the next round.
+        let (now, mut parked) = (sync::now(), Vec::new());
+        let next_round = now + state.pace(now);
+        for (key, it) in &mut state.waits {
+            if it.parked.is_some() && it.due <= next_round {
+                it.due = now + poll_interval(now.saturating_sub(key.0));
+                parked.push((it.timeline.clone(), it.tick, *key));
+            }
+        }
         if parked.is_empty() {
             return;
         }
-        state.round_began = Some(sync::now());
+        state.round_began = Some(now);
         drop(state);
 
         // A queue finishes in order, so one pending fence answers for its later ones.
@@ -194,19 +214,31 @@ impl Drop for Seat<'_> {
             return;
         };
         state.waits.remove(&self.key);
+        let mut woken = [None, None];
         if state.is_poller(self.key) {
             let mut youngest_first = state.waits.iter_mut().rev();
             let heir = youngest_first.find_map(|(key, it)| Some((*key, it.parked.take()?)));
             state.poller = heir.as_ref().map(|(key, _)| (*key, sync::now()));
-            drop(state);
-            heir.inspect(|(_, sleeper)| sleeper.ring());
+            woken[0] = heir.map(|(_, sleeper)| sleeper);
         }
+        woken[1] = state.replace_deputy(self.key);
+        drop(state);
+        woken.iter().flatten().for_each(Sleeper::ring);
     }
 }
 
 impl State {
     fn entry(&mut self, key: Key) -> &mut Entry {
         self.waits.get_mut(&key).expect("a seat has an entry")
+    }
+
+    /// If `key` is the deputy, names a parked wait instead, which the caller must ring.
+    fn replace_deputy(&mut self, key: Key) -> Option<Sleeper> {
+        self.deputy.take_if(|it| *it == key)?;
+        let unpark = |(key, it): (&Key, &mut Entry)| Some((*key, it.parked.take()?));
+        let (next, sleeper) = self.waits.iter_mut().find_map(unpark)?;
+        self.deputy = Some(next);
+        Some(sleeper)
     }
 
     fn is_poller(&self, key: Key) -> bool {

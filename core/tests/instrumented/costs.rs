@@ -22,8 +22,7 @@ fn growth_takes_no_more_locks_among_many_queues_than_among_a_few() {
         let (mut queues, mut locks) = (Vec::new(), Vec::new());
         for _ in 0..3 {
             queues.extend(bench.queues::<20>());
-            let queue = bench.queue()?;
-            let mut buffer = None;
+            let (queue, mut buffer) = (&queues[queues.len() - 1], None);
             locks.push((
                 cost(|| buffer = Some(queue.alloc::<u8>(2 * MIB).unwrap())).locks,
                 buffer,

@@ -139,6 +139,29 @@ fn waits_for_one_queue_end_in_its_order() {
 }
 
 #[test]
+fn one_parked_wait_keeps_an_eye_on_the_poller_and_hands_that_on_as_it_leaves() {
+    setup().once(|bench| {
+        let queries = Queries::of(bench);
+        let (mut gates, mut waiters) = crowd(bench, |_| Wait::forever())?;
+        for _ in 0..2 {
+            let mut deputy = None;
+            eventually(|| {
+                let (poller, shares) = (queries.poller(&waiters), queries.next(50 * THREADS));
+                let is_awake =
+                    |&it: &usize| it != poller && shares.get(&waiters[it].thread().id()) > Some(&3);
+                let awake: Vec<_> = (0..waiters.len()).filter(is_awake).collect();
+                deputy = awake.first().copied();
+                awake.len() == 1
+            });
+            gates.remove(deputy.unwrap()).open();
+            end(waiters.remove(deputy.unwrap()))?;
+        }
+        drop(gates);
+        Ok(waiters.into_iter().try_for_each(end)?)
+    });
+}
+
+#[test]
 fn a_poller_that_is_stuck_in_the_driver_holds_up_no_other_wait() {
     setup().once(|bench| {
         let queries = Queries::of(bench);

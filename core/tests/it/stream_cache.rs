@@ -464,3 +464,17 @@ fn a_pool_that_has_just_reached_its_limit_is_not_emptied() {
         Ok(())
     });
 }
+
+#[test]
+fn a_stream_beside_an_ordinary_queue_loses_no_memory() {
+    Rig::each(|_, cache| {
+        let queue = cache.context().queue()?;
+        let kept = queue.alloc::<u8>(1024)?;
+        drop(cache.alloc(1024, 1, None)?);
+        cache.empty_cache()?;
+        drop(cache.alloc(1024, 2, None)?);
+        cache.empty_cache()?;
+        drop((kept, queue));
+        Ok(())
+    });
+}

@@ -60,7 +60,7 @@ fn pages_stay_smaller_under_a_budget_on_a_small_device_and_beside_other_users() 
 #[test]
 fn small_buffers_keep_no_large_page() {
     let budgeted = |it: Builder| it.budget(64 * GIB);
-    for (setup, small) in [(setup(), 256 << 10), (setup().options(budgeted), 8 * MIB)] {
+    for (setup, small) in [(setup(), MIB), (setup().options(budgeted), 8 * MIB)] {
         setup.once(|bench| {
             let [queue] = bench.queues();
             let pairs = (0..32).map(|_| Ok((mib(&queue, 200)?, queue.alloc::<u8>(small)?)));
@@ -167,6 +167,38 @@ fn a_program_that_repeats_itself_comes_to_need_no_call_and_no_plan() {
         };
         assert!((0..100).all(|_| round(&|it| queue.alloc(it).ok())));
         assert!(round(&|it| queue.try_reuse(it)));
+        Ok(())
+    });
+}
+
+#[test]
+fn more_buffers_count_as_small_as_the_pool_grows() {
+    for (gib, small) in [(7, 1), (8, 2), (16, 4), (32, 8), (64, 8)] {
+        setup().once(|bench| {
+            let [queue] = bench.queues();
+            drop(queue.alloc::<u8>(gib * GIB)?);
+            let is_in_main_zone = |bytes| queue.try_reuse::<u8>(bytes).is_some();
+            assert_eq!(
+                [small * MIB, small * MIB + 1].map(is_in_main_zone),
+                [false, true]
+            );
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_request_that_failed_widens_no_margin() {
+    with_pages(2000).once(|bench| {
+        let [queue] = bench.queues();
+        let (early, _wall) = (pages(&queue, 100)?, pages(&queue, 5)?);
+        drop(early);
+        let capacity = bench.info().device.capacity;
+        bench
+            .device
+            .set_foreign_bytes(capacity - 1000 * crate::PAGE);
+        shortage(pages(&queue, 1500));
+        assert_eq!(bench.count([Call::CreatePage], || pages(&queue, 101)), [17]);
         Ok(())
     });
 }

@@ -2,8 +2,8 @@
 
 use gpu_tether::{Buffer, Queue, Result};
 
+use crate::address;
 use crate::support::{Test, setup};
-use crate::{address, with_small_pages};
 
 /// Leaves free gaps of these sizes between live buffers, and returns where they start.
 fn gaps(queue: &Queue, sizes: &[usize]) -> Test<(Vec<usize>, Vec<Buffer<u8>>)> {
@@ -69,7 +69,7 @@ fn a_gap_is_split_and_its_parts_coalesce_in_any_order() {
         [2, 0, 1],
         [2, 1, 0],
     ] {
-        with_small_pages().once(|bench| {
+        setup().once(|bench| {
             let [queue] = bench.queues();
             let (starts, _walls) = gaps(&queue, &[3072])?;
             let mut parts = Vec::new();

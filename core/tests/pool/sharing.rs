@@ -1,7 +1,7 @@
 //! Memory whose work has finished passes between queues with no driver call.
 
 use gpu_tether::{Buffer, Queue, Result};
-use gpu_tether_mock::{Profile, hold};
+use gpu_tether_mock::{Call, Profile, hold};
 
 use crate::support::*;
 use crate::{PAGE, address, pages, with_pages};
@@ -157,4 +157,42 @@ fn among_more_queues_than_an_allocation_looks_at_the_idle_ones_keep_nothing() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn a_queue_for_each_job_that_keeps_a_result_stays_tight_and_passes_no_gaps_along() {
+    setup().on([Profile::Cuda, Profile::NvidiaOpenCl], |bench| {
+        let job = |_| -> Result<Buffer<u8>> {
+            let queue = bench.queue()?;
+            let _temporary = queue.alloc::<u8>(3 * MIB)?;
+            queue.alloc(4 * MIB)
+        };
+        let _kept = (0..300).map(job).collect::<Result<Vec<_>>>()?;
+        assert!(bench.memory().reserved_bytes < 1200 * MIB * 5 / 4);
+
+        let queue = bench.queue()?;
+        let _large = queue.alloc::<u8>(1000 * MIB)?;
+        let gaps = std::iter::from_fn(|| queue.try_reuse::<u8>(2 * MIB));
+        assert!(gaps.collect::<Vec<_>>().len() < 100);
+        Ok(())
+    });
+}
+
+#[test]
+fn idle_queues_among_many_keep_no_windows() {
+    setup().on([Profile::Pocl], |bench| {
+        let queues = bench.queues::<20>();
+        for (queue, units) in queues
+            .iter()
+            .flat_map(|it| (1..10).map(move |units| (it, units)))
+        {
+            queue.alloc::<u8>(units * 128)?;
+        }
+        (0..3).for_each(|_| _ = bench.maintenance().reap());
+        assert_eq!(
+            [Call::CreateWindow, Call::ReleaseWindow].map(|it| bench.calls(it)),
+            [180; 2]
+        );
+        Ok(())
+    });
 }

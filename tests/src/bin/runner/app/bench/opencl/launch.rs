@@ -20,7 +20,9 @@ const SOURCE: &str = "kernel void bump(global uint *word) { *word += 1; }";
 const BATCH: usize = 200;
 const TURNS: usize = 301;
 
-pub fn row(device: &Device) -> Result<Row> {
+/// Each side runs `REPEATS` batches in its turn, and the last is timed. A raw enqueue is faster after
+/// a batch of ours than after one of its own.
+pub fn row<const REPEATS: usize>(device: &Device) -> Result<Row> {
     let backend = OpenCl::open_device(device)?;
     let mut by_hand = by_hand(&Plain::beside(&backend)?)?;
     let context = Context::new(backend)?;
@@ -40,18 +42,23 @@ pub fn row(device: &Device) -> Result<Row> {
         queue.event()?.wait()?;
         Ok(each)
     };
-    let times = interleave(TURNS, [&mut twice(&mut ours), &mut twice(&mut by_hand)])?;
+    let times = interleave(
+        TURNS,
+        [
+            &mut last_of(REPEATS, &mut ours),
+            &mut last_of(REPEATS, &mut by_hand),
+        ],
+    )?;
     let launches = queue.download(&word)?.wait()?[0] as usize;
     ensure!(
-        launches == 2 * (TURNS + 1) * BATCH,
+        launches == REPEATS * (TURNS + 1) * BATCH,
         "only {launches} launches ran"
     );
     Row::new(times, "ns", AtMost(1.25))
 }
 
-/// Times the second of two batches. A batch is slower or faster by a tenth for which side came before.
-fn twice(batch: Side<'_>) -> impl FnMut() -> Result<f64> {
-    move || batch().and_then(|_| batch())
+fn last_of(count: usize, batch: Side<'_>) -> impl FnMut() -> Result<f64> {
+    move || (0..count).try_fold(0.0, |_, _| batch())
 }
 
 fn by_hand(plain: &Plain) -> Result<impl FnMut() -> Result<f64> + use<>> {

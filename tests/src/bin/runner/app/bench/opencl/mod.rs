@@ -17,10 +17,14 @@ use super::sheet::Sheet;
 
 type Measure = fn(&Device) -> Result<Row>;
 
-const ROWS: [(&str, Measure); 3] = [
+const ROWS: [(&str, Measure); 4] = [
     (
         "opencl: submit and launch on PoCL / raw enqueue with an event",
-        launch::row,
+        launch::row::<1>,
+    ),
+    (
+        "opencl: submit and launch, each side after itself / raw enqueue",
+        launch::row::<2>,
     ),
     (
         "opencl: processor time of a stencil on two queues / plain opencl3",
