@@ -20,7 +20,8 @@ pub fn models() -> Vec<Model> {
 }
 
 fn real(name: &'static str, rules: &'static [u8], threads: usize, body: fn()) -> Model {
-    let model = Model::new(name, rules, threads, body);
+    // Under loom the library's two threads are left out: see `Crew::AFFORDABLE`.
+    let model = Model::new(name, rules, threads - 2 * usize::from(cfg!(loom)), body);
     model.loom(Some(3)).sampled(1_000, 20_000)
 }
 

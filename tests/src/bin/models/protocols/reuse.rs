@@ -33,7 +33,7 @@ pub fn models() -> Vec<Model> {
         long("taking_a_page_against_arena_end", &[3, 5], 2, || {
             take_page(Rival::ArenaEnd)
         })
-        .outcomes(&["the page was taken", "the page was in transit"]),
+        .outcomes(&["the page was taken"]),
         long("page_move_against_trim", &[3, 5, 6], 2, page_move).outcomes(&[
             "a page returned",
             "pages were made again",

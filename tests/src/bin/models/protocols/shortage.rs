@@ -29,7 +29,7 @@ pub fn models() -> Vec<Model> {
         pair("pressure_is_taken_once", &[9], pressure)
             .outcomes(&["by this thread", "by the other"]),
         long("shortage_against_arena_end", &[9], 2, arena_end)
-            .outcomes(&["the segment was reused", "the segment was released"]),
+            .outcomes(&["the segment was reused"]),
         bounded("shortage_against_trim", &[6, 9], 2, trim)
             .outcomes(&["the segment was reused", "the segment was released"]),
         long("shortage_waits_out_a_collection", &[2, 9], 3, || {
