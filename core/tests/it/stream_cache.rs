@@ -478,3 +478,35 @@ fn a_stream_beside_an_ordinary_queue_loses_no_memory() {
         Ok(())
     });
 }
+
+#[test]
+fn emptying_waits_for_the_device_only_if_a_page_or_a_segment_could_come_free() -> Test {
+    // Three blocks in a row, each with its half mebibytes and its stream. The middle one is dropped.
+    let cases = [
+        (Profile::Cuda, [(2, 1), (4, 1), (1, 1)], false),
+        (Profile::Cuda, [(2, 1), (6, 1), (1, 1)], true),
+        (Profile::Cuda, [(4, 1), (4, 1), (1, 1)], true),
+        (Profile::Cuda, [(4, 1), (3, 1), (1, 1)], false),
+        (Profile::Cuda, [(5, 1), (3, 1), (0, 1)], false),
+        (Profile::Cuda, [(4, 1), (1, 1), (1, 2)], true),
+        (Profile::Cuda, [(5, 1), (1, 1), (1, 2)], false),
+        (Profile::Cuda, [(5, 1), (1, 2), (0, 2)], true),
+        (Profile::CudaSegments, [(0, 1), (1, 1), (1, 1)], false),
+        (Profile::CudaSegments, [(4, 1), (4, 1), (4, 1)], true),
+    ];
+    for (profile, blocks, waits) in cases {
+        // One zone of pages, or segments of 2 MiB.
+        let budget = if profile == Profile::Cuda { 512 } else { 8192 };
+        let Rig { device, cache } = Rig::new(profile, |it| it.budget(budget * MIB));
+        let [_first, middle, _last] =
+            blocks.map(|(halves, stream)| cache.alloc(halves * MIB / 2, stream, None).unwrap());
+        drop(middle);
+        cache.empty_cache()?;
+        assert_eq!(
+            device.counters().of(Call::Synchronize) > 0,
+            waits,
+            "{blocks:?}"
+        );
+    }
+    Ok(())
+}

@@ -47,19 +47,32 @@ fn a_buffer_on_moved_pages_follows_their_last_use_on_any_queue() {
 }
 
 #[test]
-fn pages_move_back_and_forth_with_no_driver_call() {
-    with_pages(6).once(|bench| {
+fn pages_return_to_their_old_addresses_with_no_driver_call() {
+    with_pages(7).once(|bench| {
         let [queue] = bench.queues();
         let _gate = hold(&queue)?;
-        let _wall = free_pages_behind_a_wall(&queue, 4)?;
-        drop(filled(&queue, 5 * PAGE, 2u8)?);
-        let calls = bench.count(PAGE_CALLS, || {
-            [4, 5, 4, 5]
-                .into_iter()
-                .try_for_each(|count| filled(&queue, count * PAGE, 3u8).map(drop))
-        });
-        assert_eq!(calls, [0; 4]);
-        assert_eq!(bench.memory().reserved_bytes, 6 * PAGE);
+        let (first, second) = (filled(&queue, 2 * PAGE, 1u8)?, pages(&queue, 2)?);
+        let (start, _wall) = (address(&queue, &first)?, pages(&queue, 1)?);
+        drop(first);
+        let (moved, _end) = (pages(&queue, 3)?, pages(&queue, 1)?);
+        drop((moved, second));
+        let place = || address(&queue, &pages(&queue, 4)?).map(|it| assert_eq!(it, start));
+        assert_eq!(bench.count(PAGE_CALLS, place), [0; 4]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_shortage_takes_no_more_busy_pages_than_it_needs_and_none_if_they_are_too_few() {
+    with_pages(11).once(|bench| {
+        let [busy, home, asker] = bench.queues();
+        let _gate = hold(&busy)?;
+        address(&busy, &pages(&home, 3)?)?;
+        drop(filled(&busy, 8 * PAGE, 1u8)?);
+        shortage(asker.try_alloc::<u8>(9 * PAGE));
+        assert!(crate::support::fence(&asker)?.poll()?);
+        let _taken = asker.try_alloc::<u8>(3 * PAGE)?;
+        assert!(busy.try_reuse::<u8>(5 * PAGE).is_some());
         Ok(())
     });
 }

@@ -125,28 +125,37 @@ fn within_a_margin_of_the_most_ever_used_the_pool_grows_rather_than_moves() {
     }
 }
 
-/// Leaves all but the last of some growing buffers, each behind a wall. Returns the walls.
-fn outgrow_each_gap(queue: &Queue, sizes: std::ops::Range<usize>) -> Result<Vec<Buffer<u8>>> {
-    let walled = |count| mib(queue, 32 * count).and_then(|_gap| mib(queue, 32));
-    sizes.map(walled).collect()
+#[test]
+fn moves_have_an_allowance_after_which_the_pool_grows_and_a_trim_renews_it() {
+    setup().once(|bench| {
+        let [queue] = bench.queues();
+        let mut rounds = Vec::new();
+        for _ in 0..2 {
+            let (before, mut result) = (PAGE_CALLS.map(|it| bench.calls(it)), mib(&queue, 1)?);
+            for step in 2..=1000 {
+                result = mib(&queue, step)?;
+            }
+            // With no allowance it would stay within a 32nd, in tens of thousands of calls.
+            assert!(bench.memory().reserved_bytes > 2000 * MIB * 5 / 4);
+            rounds.push([0, 1, 2].map(|it| bench.calls(PAGE_CALLS[it]) - before[it]));
+            drop(result);
+            bench.trim(PATIENCE)?;
+        }
+        assert_eq!(rounds, [[253, 503, 234]; 2]);
+        Ok(())
+    });
 }
 
 #[test]
-fn moves_have_an_allowance_after_which_the_pool_grows_and_a_release_renews_it() {
+fn a_small_buffer_leaves_large_spare_pages_alone() {
     setup().once(|bench| {
+        drop(mib(&bench.queue()?, 64)?);
+        bench.settle();
         let [queue] = bench.queues();
-        for _ in 0..2 {
-            let before = PAGE_CALLS.map(|it| bench.calls(it));
-            let peak = |walls: &[_]| (100 + walls.len()) * 32 * MIB;
-            let early = outgrow_each_gap(&queue, 100..103)?;
-            assert!(bench.memory().reserved_bytes < peak(&early) * 11 / 10);
-            let late = outgrow_each_gap(&queue, 103..140)?;
-            let calls = [0, 1, 2].map(|it| bench.calls(PAGE_CALLS[it]) - before[it]);
-            assert_eq!(calls, [179, 820, 641]);
-            assert!(bench.memory().reserved_bytes > peak(&late) * 5 / 4);
-            drop((early, late));
-            bench.trim(PATIENCE)?;
-        }
+        assert_eq!(
+            bench.count([Call::CreatePage], || queue.alloc::<u8>(1)),
+            [1]
+        );
         Ok(())
     });
 }

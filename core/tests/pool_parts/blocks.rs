@@ -136,3 +136,18 @@ fn last_uses_are_kept_for_each_unit_across_the_ends_of_rows() {
         [before, span(0, 257 * 16, 343 * 16 + 8)]
     );
 }
+
+#[test]
+fn spans_that_only_touch_do_not_overlap() {
+    let others = [
+        span(0, 0, 4),
+        span(0, 0, 5),
+        span(0, 7, 1),
+        span(0, 8, 1),
+        span(1, 4, 4),
+    ];
+    assert_eq!(
+        others.map(|it| span(0, 4, 4).overlaps(it)),
+        [false, true, true, false, false]
+    );
+}
