@@ -135,7 +135,7 @@ fn moves_have_an_allowance_after_which_the_pool_grows_and_a_trim_renews_it() {
             for step in 2..=1000 {
                 result = mib(&queue, step)?;
             }
-            // With no allowance it would stay within a 32nd, in tens of thousands of calls.
+            // If moves had no limit, it would stay within the margin.
             assert!(bench.memory().reserved_bytes > 2000 * MIB * 5 / 4);
             rounds.push([0, 1, 2].map(|it| bench.calls(PAGE_CALLS[it]) - before[it]));
             drop(result);
