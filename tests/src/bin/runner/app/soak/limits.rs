@@ -118,7 +118,8 @@ fn queues(device: &Device, queue: &Queue) -> Result<Refusal> {
 
 /// The mock's pinned memory takes real addresses.
 fn address_space(_: &Device, queue: &Queue) -> Result<Refusal> {
-    let queue = queue.context().queue()?;
+    // A shortage would give back the empty range that the round trip reserved, and so get round the limit.
+    let _in_first_range = queue.alloc_host::<u8>(1)?;
     let _limit = Limit::new(libc::RLIMIT_AS, gauges::address_space()? + 1000 * MIB)?;
     exhaust(
         |error| matches!(error, Error::OutOfMemory(shortage) if shortage.driver_refused),
